@@ -1,0 +1,1 @@
+//! A pub/sub broker that speaks the Redis protocol and is built for fan-out.
