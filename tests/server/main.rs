@@ -1,0 +1,4 @@
+//! Black-box tests: the real binary, over real sockets. They share one executable to link only once.
+
+#[path = "../support/mod.rs"]
+mod support;
