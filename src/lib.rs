@@ -1,1 +1,6 @@
 //! A pub/sub broker that speaks the Redis protocol and is built for fan-out.
+
+#![deny(unsafe_code)]
+
+mod protocol;
+mod routing;

@@ -1,0 +1,28 @@
+//! The Redis protocol, RESP2 and RESP3. Bytes go in and values come out; nothing here does I/O.
+
+pub mod frame;
+mod reply;
+mod request;
+mod words;
+
+pub use reply::Replies;
+pub use request::{Args, Parsed, Parser, ProtocolError, RequestLimits, parse_integer};
+pub use words::{UnbalancedQuotes, split_words};
+
+/// The version of the protocol that a connection speaks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Protocol {
+    #[default]
+    Resp2,
+    Resp3,
+}
+
+impl Protocol {
+    /// The number that `HELLO` and `CLIENT LIST` use.
+    pub fn version(self) -> u8 {
+        match self {
+            Self::Resp2 => 2,
+            Self::Resp3 => 3,
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! Redis's glob patterns: `*`, `?`, `[a-z]`, `[^a]` and `\` to escape.
+//!
+//! The matcher never recurses and only ever returns to the latest star, so it takes at most
+//! pattern length × text length steps, and linear time when only literals stand between the stars.
+
+/// The steps that matching may still take. It lets a caller notice costly patterns and start again
+/// on a thread where they stall nobody.
+#[derive(Debug)]
+pub struct Effort(u64);
+
+/// The [`Effort`] ran out before there was an answer.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Exhausted;
+
+impl Effort {
+    pub const UNLIMITED: Self = Self(u64::MAX);
+
+    pub const fn steps(steps: u64) -> Self {
+        Self(steps)
+    }
+
+    #[inline]
+    pub fn spend(&mut self, steps: usize) -> Result<(), Exhausted> {
+        self.0 = self.0.checked_sub(steps as u64).ok_or(Exhausted)?;
+        Ok(())
+    }
+}
+
+/// Whether `pattern` matches all of `text`. As in Redis, only the empty pattern matches empty text.
+pub fn matches(pattern: &[u8], text: &[u8]) -> bool {
+    matches_after(0, pattern, text, &mut { Effort::UNLIMITED }) == Ok(true)
+}
+
+/// [`matches()`] for a pattern whose first `known` bytes are literal and equal to the text's.
+#[inline]
+pub fn matches_after(
+    known: usize,
+    pattern: &[u8],
+    text: &[u8],
+    effort: &mut Effort,
+) -> Result<bool, Exhausted> {
+    effort.spend(1)?;
+    if text.is_empty() {
+        return Ok(pattern.is_empty());
+    }
+    let (mut pattern, mut text) = (&pattern[known..], &text[known..]);
+    // The pattern behind the latest star, and the text where it was last tried.
+    let mut retry: Option<(&[u8], &[u8])> = None;
+    loop {
+        if let [b'*', after_star @ ..] = pattern {
+            let (literal, rest) = after_star.split_at(literal_prefix(after_star).len());
+            effort.spend(1 + literal.len())?;
+            match rest {
+                [] => return Ok(text.ends_with(literal)),
+                [b'*', ..] => {
+                    let found = memchr::memmem::find(text, literal);
+                    effort.spend(found.unwrap_or(text.len()))?;
+                    let Some(start) = found else { return Ok(false) };
+                    (pattern, text) = (rest, &text[start + literal.len()..]);
+                }
+                _ => {
+                    retry = Some((after_star, text));
+                    pattern = after_star;
+                }
+            }
+            continue;
+        }
+        // Every token but a star takes one byte, so a later start could only run out sooner.
+        let Some((&byte, text_rest)) = text.split_first() else { return Ok(pattern.is_empty()) };
+        let (accepted, token_len) = read_token(pattern, byte);
+        effort.spend(1 + token_len)?;
+        if accepted {
+            (pattern, text) = (&pattern[token_len..], text_rest);
+        } else if let Some((after_star, [_, later @ ..])) = retry {
+            retry = Some((after_star, later));
+            (pattern, text) = (after_star, later);
+        } else {
+            return Ok(false);
+        }
+    }
+}
+
+/// Whether the pattern's first token accepts `byte`, and the token's length.
+fn read_token(pattern: &[u8], byte: u8) -> (bool, usize) {
+    match pattern {
+        [] => (false, 0),
+        [b'?', ..] => (true, 1),
+        [b'[', b'^', class @ ..] => {
+            let (found, rest) = read_class(class, byte);
+            (!found, pattern.len() - rest.len())
+        }
+        [b'[', class @ ..] => {
+            let (found, rest) = read_class(class, byte);
+            (found, pattern.len() - rest.len())
+        }
+        [b'\\', escaped, ..] => (*escaped == byte, 2),
+        [literal, ..] => (*literal == byte, 1),
+    }
+}
+
+/// Whether a class holds `byte`, and the pattern behind it. A class left open ends with the pattern.
+fn read_class(mut class: &[u8], byte: u8) -> (bool, &[u8]) {
+    let mut found = false;
+    loop {
+        class = match class {
+            [] => return (found, class),
+            [b'\\', member, rest @ ..] => {
+                found |= *member == byte;
+                rest
+            }
+            [b']', rest @ ..] => return (found, rest),
+            [from, b'-', to, rest @ ..] => {
+                // Redis compares C chars, which are signed on x86-64.
+                let (from, to) = (*from as i8, *to as i8);
+                found |= (from.min(to)..=from.max(to)).contains(&(byte as i8));
+                rest
+            }
+            [member, rest @ ..] => {
+                found |= *member == byte;
+                rest
+            }
+        };
+    }
+}
+
+fn is_special(byte: u8) -> bool {
+    matches!(byte, b'*' | b'?' | b'[' | b'\\')
+}
+
+/// The bytes that every match starts with.
+pub fn literal_prefix(pattern: &[u8]) -> &[u8] {
+    &pattern[..pattern.iter().position(|&byte| is_special(byte)).unwrap_or(pattern.len())]
+}
+
+/// The bytes that every match ends with.
+pub fn literal_suffix(mut pattern: &[u8]) -> &[u8] {
+    loop {
+        let special = &pattern[literal_prefix(pattern).len()..];
+        if special.is_empty() {
+            return pattern;
+        }
+        pattern = &special[read_token(special, 0).1..];
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Tries every length for every star.
+    fn by_brute_force(pattern: &[u8], text: &[u8]) -> bool {
+        match (pattern, text) {
+            ([b'*', rest @ ..], _) => (0..=text.len()).any(|skip| by_brute_force(rest, &text[skip..])),
+            (_, []) => pattern.is_empty(),
+            (_, [byte, text @ ..]) => {
+                let (accepted, len) = read_token(pattern, *byte);
+                accepted && by_brute_force(&pattern[len..], text)
+            }
+        }
+    }
+
+    #[test]
+    fn agrees_with_brute_force() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut word = |letters: &[u8], len| -> Vec<u8> {
+            (0..random.usize(1..len)).map(|_| letters[random.usize(..letters.len())]).collect()
+        };
+        let mut matched = 0;
+        for _ in 0..100_000 {
+            let (pattern, text) = (word(b"aaabb****??[]^-\\", 8), word(b"aaabb-*", 7));
+            let expected = by_brute_force(&pattern, &text);
+            assert_eq!(
+                matches(&pattern, &text),
+                expected,
+                "{} {}",
+                pattern.escape_ascii(),
+                text.escape_ascii()
+            );
+            assert!(
+                !expected
+                    || text.starts_with(literal_prefix(&pattern)) && text.ends_with(literal_suffix(&pattern))
+            );
+            matched += usize::from(expected);
+        }
+        assert!(matched > 5000);
+    }
+
+    #[test]
+    fn many_stars_take_linear_effort() {
+        let (pattern, text) = ([b"a*".repeat(10_000), b"b".to_vec()].concat(), vec![b'a'; 20_000]);
+        assert_eq!(matches_after(0, &pattern, &text, &mut Effort::steps(100_000)), Ok(false));
+    }
+
+    #[test]
+    fn a_costly_pattern_exhausts_its_effort() {
+        let (pattern, text) = ([&b"*"[..], &[b'?'; 1000], b"b*"].concat(), vec![b'a'; 20_000]);
+        assert_eq!(matches_after(0, &pattern, &text, &mut Effort::steps(100_000)), Err(Exhausted));
+    }
+}

@@ -1,0 +1,63 @@
+//! Who listens to what, as one immutable value. Nothing here does I/O or takes a lock.
+
+pub mod glob;
+mod name;
+mod name_map;
+mod patterns;
+mod subscribers;
+
+pub use name::Name;
+pub use name_map::NameMap;
+pub use patterns::PatternIndex;
+pub use subscribers::{LANES_MAX, LaneSet, Remaining, Slot, Subscribers};
+
+/// The three kinds of subscription. Each has names of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    Channel,
+    Pattern,
+    Shard,
+}
+
+impl Kind {
+    pub const ALL: [Self; 3] = [Self::Channel, Self::Pattern, Self::Shard];
+}
+
+/// Every subscription at one instant. A clone is a snapshot, and a change copies only the path to
+/// what changed.
+#[derive(Clone, Debug, Default)]
+pub struct Routes {
+    pub channels: NameMap,
+    pub patterns: PatternIndex,
+    pub shards: NameMap,
+}
+
+impl Routes {
+    /// The subscribers of exactly this name.
+    #[inline]
+    pub fn get(&self, kind: Kind, name: &[u8]) -> Option<&Subscribers> {
+        match kind {
+            Kind::Channel => self.channels.get(name),
+            Kind::Pattern => self.patterns.get(name),
+            Kind::Shard => self.shards.get(name),
+        }
+    }
+
+    /// Adds a subscription that `slot` does not have yet.
+    pub fn join(&mut self, kind: Kind, name: &Name, slot: Slot) {
+        match kind {
+            Kind::Channel => drop(self.channels.join(name, slot)),
+            Kind::Pattern => self.patterns.join(name, slot),
+            Kind::Shard => drop(self.shards.join(name, slot)),
+        }
+    }
+
+    /// Removes a subscription that `slot` has.
+    pub fn leave(&mut self, kind: Kind, name: &[u8], slot: Slot) -> Remaining {
+        match kind {
+            Kind::Channel => self.channels.leave(name, slot),
+            Kind::Pattern => self.patterns.leave(name, slot),
+            Kind::Shard => self.shards.leave(name, slot),
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! A copy-on-write map from names to their subscribers.
+//!
+//! It is a hash trie whose leaves are buckets of whole entries. A change copies one bucket, mostly
+//! as plain bytes, and the few branches above it. General persistent maps allocate for each entry,
+//! which costs more time and memory than Redis spends on a subscription.
+
+use std::ops::ControlFlow;
+use std::sync::{Arc, LazyLock};
+
+use super::{Name, Remaining, Slot, Subscribers};
+
+const BITS_PER_LEVEL: u32 = 4;
+const BRANCH_WIDTH: usize = 1 << BITS_PER_LEVEL;
+const BUCKET_ENTRIES_MAX: usize = 24;
+
+/// Keyed at random, so that clients cannot choose names that collide.
+static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::new);
+
+/// A clone is a snapshot: later changes do not show in it.
+#[derive(Clone, Debug, Default)]
+pub struct NameMap {
+    root: Link,
+    len: usize,
+}
+
+type Link = Option<Arc<Node>>;
+
+#[derive(Clone, Debug)]
+enum Node {
+    Bucket(Vec<Entry>),
+    Branch(Box<[Link; BRANCH_WIDTH]>),
+}
+
+#[derive(Clone, Debug)]
+struct Entry {
+    hash: u64,
+    name: Name,
+    subscribers: Subscribers,
+}
+
+impl Entry {
+    #[inline]
+    fn is(&self, hash: u64, name: &[u8]) -> bool {
+        self.hash == hash && *self.name == *name
+    }
+}
+
+fn child_index(hash: u64, shift: u32) -> usize {
+    (hash >> shift) as usize % BRANCH_WIDTH
+}
+
+impl NameMap {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    pub fn get(&self, name: &[u8]) -> Option<&Subscribers> {
+        let mut node = self.root.as_deref()?;
+        let (hash, mut shift) = (HASHER.hash_one(name), 0);
+        loop {
+            match node {
+                Node::Branch(children) => node = children[child_index(hash, shift)].as_deref()?,
+                Node::Bucket(entries) => {
+                    return entries.iter().find(|entry| entry.is(hash, name)).map(|entry| &entry.subscribers);
+                }
+            }
+            shift += BITS_PER_LEVEL;
+        }
+    }
+
+    /// Adds a subscriber that `name` does not have yet. Returns whether it is the first.
+    pub fn join(&mut self, name: &Name, slot: Slot) -> bool {
+        let entry =
+            Entry { hash: HASHER.hash_one(&**name), name: name.clone(), subscribers: Subscribers::One(slot) };
+        let is_first = join(&mut self.root, 0, entry, slot);
+        self.len += usize::from(is_first);
+        is_first
+    }
+
+    /// Removes a subscriber that `name` has. A name with nobody left goes away.
+    pub fn leave(&mut self, name: &[u8], slot: Slot) -> Remaining {
+        let remaining = leave(&mut self.root, 0, HASHER.hash_one(name), name, slot);
+        self.len -= usize::from(remaining == Remaining::Nobody);
+        remaining
+    }
+
+    /// Visits the entries, in no particular order, until `visit` breaks.
+    #[inline]
+    pub fn try_for_each<'a, B>(
+        &'a self,
+        visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> ControlFlow<B>,
+    ) -> ControlFlow<B> {
+        walk(&self.root, visit)
+    }
+
+    pub fn for_each_name<'a>(&'a self, mut visit: impl FnMut(&'a Name)) {
+        let ControlFlow::Continue(()) = self.try_for_each::<std::convert::Infallible>(&mut |name, _| {
+            visit(name);
+            ControlFlow::Continue(())
+        });
+    }
+}
+
+fn join(link: &mut Link, shift: u32, new: Entry, slot: Slot) -> bool {
+    let node = Arc::make_mut(link.get_or_insert_with(|| Arc::new(Node::Bucket(Vec::new()))));
+    match node {
+        Node::Branch(children) => {
+            join(&mut children[child_index(new.hash, shift)], shift + BITS_PER_LEVEL, new, slot)
+        }
+        Node::Bucket(entries) => {
+            if let Some(entry) = entries.iter_mut().find(|entry| entry.is(new.hash, &new.name)) {
+                entry.subscribers.insert(slot);
+                return false;
+            }
+            // The next change copies the bucket anyway, so spare room would be wasted.
+            entries.reserve_exact(1);
+            entries.push(new);
+            if entries.len() > BUCKET_ENTRIES_MAX && shift < u64::BITS {
+                *node = split(std::mem::take(entries), shift);
+            }
+            true
+        }
+    }
+}
+
+fn split(entries: Vec<Entry>, shift: u32) -> Node {
+    let mut buckets: [Vec<Entry>; BRANCH_WIDTH] = Default::default();
+    for entry in entries {
+        let bucket = &mut buckets[child_index(entry.hash, shift)];
+        bucket.reserve_exact(1);
+        bucket.push(entry);
+    }
+    Node::Branch(Box::new(buckets.map(|bucket| (!bucket.is_empty()).then(|| Arc::new(Node::Bucket(bucket))))))
+}
+
+fn leave(link: &mut Link, shift: u32, hash: u64, name: &[u8], slot: Slot) -> Remaining {
+    const HELD: &str = "only a name that was joined is left";
+    let (remaining, is_empty) = match Arc::make_mut(link.as_mut().expect(HELD)) {
+        Node::Branch(children) => {
+            let remaining =
+                leave(&mut children[child_index(hash, shift)], shift + BITS_PER_LEVEL, hash, name, slot);
+            (remaining, children.iter().all(Option::is_none))
+        }
+        Node::Bucket(entries) => {
+            let at = entries.iter().position(|entry| entry.is(hash, name)).expect(HELD);
+            let remaining = entries[at].subscribers.remove(slot);
+            if remaining == Remaining::Nobody {
+                entries.swap_remove(at);
+            }
+            (remaining, entries.is_empty())
+        }
+    };
+    if is_empty {
+        *link = None;
+    }
+    remaining
+}
+
+fn walk<'a, B>(
+    link: &'a Link,
+    visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> ControlFlow<B>,
+) -> ControlFlow<B> {
+    match link.as_deref() {
+        None => ControlFlow::Continue(()),
+        Some(Node::Bucket(entries)) => {
+            entries.iter().try_for_each(|entry| visit(&entry.name, &entry.subscribers))
+        }
+        Some(Node::Branch(children)) => children.iter().try_for_each(|child| walk(child, visit)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_come_and_go_and_snapshots_stay() {
+        let names: Vec<_> =
+            (0..5000).map(|n| Name::from(format!("{n:0width$}", width = n % 40).as_bytes())).collect();
+        let (first, second) = (Slot::new(0, 0), Slot::new(1, 0));
+        let mut map = NameMap::default();
+        assert!(names.iter().all(|name| map.join(name, first)));
+        let snapshot = map.clone();
+        assert!(names.iter().all(|name| !map.join(name, second)));
+        assert!(names.iter().all(|name| map.leave(name, first) == Remaining::Others));
+        assert!(names.iter().all(|name| map.leave(name, second) == Remaining::Nobody));
+        assert!(map.is_empty() && map.root.is_none());
+
+        assert!(names.iter().all(|name| snapshot.get(name).unwrap().is_same(&Subscribers::One(first))));
+        let mut listed = 0;
+        snapshot.for_each_name(|_| listed += 1);
+        assert_eq!((listed, snapshot.len()), (5000, 5000));
+    }
+}
