@@ -53,7 +53,15 @@ impl Authority {
     pub fn client_config(&self, identity: Option<&Identity>) -> Arc<ClientConfig> {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone()).unwrap();
-        let builder = ClientConfig::builder().with_root_certificates(roots);
+        #[allow(
+            deprecated,
+            reason = "the newer provider adds post-quantum key exchange, which no test needs"
+        )]
+        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let builder = ClientConfig::builder_with_provider(provider)
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots);
         let mut config = match identity {
             Some(identity) => {
                 let certificate = CertificateDer::from_pem_file(&identity.cert_file).unwrap();
