@@ -2,5 +2,7 @@
 
 #![deny(unsafe_code)]
 
+mod access;
 mod protocol;
 mod routing;
+mod settings;

@@ -1,0 +1,25 @@
+//! Who may connect, and which commands and channels each user may use.
+//!
+//! Everything here is an immutable value. A change makes a new [`Users`], which the server swaps in, so a
+//! permission check takes no lock.
+
+mod categories;
+mod channels;
+mod commands;
+mod error;
+mod grant;
+mod password;
+mod redis_commands;
+mod user;
+mod users;
+
+#[cfg(test)]
+mod tests;
+
+pub use categories::Categories;
+pub use channels::ChannelDefault;
+pub use error::AccessError;
+pub use grant::Grant;
+pub use redis_commands::is_key_command;
+pub use user::User;
+pub use users::{UserLine, Users};

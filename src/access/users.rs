@@ -1,0 +1,170 @@
+//! All the users of a server, and where they come from.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::grant::has_space_or_nul;
+use super::password::PasswordHash;
+use super::user::RULE_BYTES_MAX;
+use super::{AccessError, ChannelDefault, User};
+use crate::settings::{Settings, text};
+
+const DEFAULT_NAME: &[u8] = b"default";
+const USERS_MAX: usize = 100_000;
+
+/// A `user` line of the settings or of an `aclfile`.
+#[derive(Clone)]
+pub struct UserLine {
+    name: Vec<u8>,
+    rules: Vec<Vec<u8>>,
+    /// Where the line was written, for errors.
+    pub place: String,
+}
+
+impl UserLine {
+    /// Checks the words that follow `user`. The error holds no password.
+    pub fn parse(words: &[Vec<u8>]) -> Result<Self, String> {
+        let (name, rules) = words.split_first().ok_or("a user needs a name")?;
+        check_name(name)?;
+        let line = Self { name: name.clone(), rules: rules.to_vec(), place: "user".to_owned() };
+        line.build(ChannelDefault::ResetChannels)?;
+        Ok(line)
+    }
+
+    fn build(&self, channels: ChannelDefault) -> Result<User, String> {
+        let user = User::new(&self.name, channels).with_rules(&self.rules, channels);
+        user.map_err(|error| error.without_secrets())
+    }
+}
+
+impl fmt::Debug for UserLine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "user {} <hidden>", self.name.escape_ascii())
+    }
+}
+
+/// The users at one moment. A user that a change leaves alone keeps its `Arc`.
+#[derive(Clone, Debug)]
+pub struct Users {
+    by_name: BTreeMap<Arc<[u8]>, Arc<User>>,
+    /// Also in `by_name`.
+    default: Arc<User>,
+}
+
+impl Users {
+    /// Reads the `aclfile`, if there is one, so this also serves ACL LOAD.
+    ///
+    /// A line for `default` replaces `requirepass`, as in Redis.
+    pub fn from_settings(settings: &Settings) -> Result<Self, AccessError> {
+        let from_file = settings.aclfile.as_deref().map(read_aclfile).transpose()?.unwrap_or_default();
+        let mut by_name = BTreeMap::new();
+        for line in settings.users.iter().chain(&from_file) {
+            let fail = |cause: String| AccessError(format!("{}: {cause}", line.place));
+            check_room(by_name.len()).map_err(fail)?;
+            let user = line.build(settings.acl_pubsub_default).map_err(fail)?;
+            if by_name.insert(line.name.as_slice().into(), Arc::new(user)).is_some() {
+                return Err(fail(format!("Duplicate user '{}' found", line.name.escape_ascii())));
+            }
+        }
+        let implicit =
+            || Arc::new(User::unrestricted(DEFAULT_NAME).with_only_password(&settings.requirepass));
+        let default = by_name.entry(DEFAULT_NAME.into()).or_insert_with(implicit).clone();
+        if !settings.requirepass.is_empty() && default.is_enabled() && default.needs_no_password() {
+            tracing::warn!("requirepass has no effect: the rules for the user 'default' say nopass");
+        }
+        Ok(Self { by_name, default })
+    }
+
+    pub fn get(&self, name: &[u8]) -> Option<&Arc<User>> {
+        self.by_name.get(name)
+    }
+
+    pub fn default_user(&self) -> &Arc<User> {
+        &self.default
+    }
+
+    /// In the order of their names.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Arc<User>> {
+        self.by_name.values()
+    }
+
+    pub fn authenticate(&self, name: &[u8], password: &[u8]) -> Option<&Arc<User>> {
+        // Hashed first, so that an unknown name is refused no sooner than a wrong password.
+        let hash = std::hint::black_box(PasswordHash::of(password));
+        self.get(name).filter(|user| user.accepts(&hash))
+    }
+
+    /// ACL SETUSER. The error is Redis's, without the `ERR`.
+    pub fn with_rules(&self, name: &[u8], rules: &[&[u8]], channels: ChannelDefault) -> Result<Self, String> {
+        check_name(name)?;
+        let user = match self.get(name) {
+            Some(user) => User::clone(user),
+            None => {
+                check_room(self.by_name.len())?;
+                User::new(name, channels)
+            }
+        };
+        Ok(self.with_user(user.with_rules(rules, channels).map_err(|error| error.reply())?))
+    }
+
+    /// ACL DELUSER, with the number of users removed. The error is Redis's, without the `ERR`.
+    pub fn without(&self, names: &[&[u8]]) -> Result<(Self, usize), String> {
+        if names.contains(&DEFAULT_NAME) {
+            return Err("The 'default' user cannot be removed".to_owned());
+        }
+        let mut users = self.clone();
+        let removed = names.iter().filter_map(|name| users.by_name.remove(*name)).count();
+        Ok((users, removed))
+    }
+
+    /// CONFIG SET requirepass.
+    pub fn with_requirepass(&self, password: &[u8]) -> Self {
+        self.with_user(User::clone(&self.default).with_only_password(password))
+    }
+
+    fn with_user(&self, user: User) -> Self {
+        let mut users = self.clone();
+        let user = Arc::new(user);
+        if user.name() == DEFAULT_NAME {
+            users.default = user.clone();
+        }
+        users.by_name.insert(user.name().into(), user);
+        users
+    }
+}
+
+fn check_name(name: &[u8]) -> Result<(), String> {
+    if has_space_or_nul(name) {
+        return Err("Usernames can't contain spaces or null characters".to_owned());
+    }
+    if name.len() > RULE_BYTES_MAX {
+        return Err(format!("A username may be at most {RULE_BYTES_MAX} bytes long"));
+    }
+    Ok(())
+}
+
+fn check_room(users: usize) -> Result<(), String> {
+    if users < USERS_MAX { Ok(()) } else { Err(format!("There may be at most {USERS_MAX} users")) }
+}
+
+/// As in Redis, an `aclfile` has no quoting: a quote is part of its word.
+fn read_aclfile(path: &Path) -> Result<Vec<UserLine>, AccessError> {
+    let content = text::read(path)
+        .map_err(|error| AccessError(format!("cannot read the aclfile {}: {error}", path.display())))?;
+    let parse = |(number, line): (usize, &[u8])| {
+        let place = format!("{}:{number}", path.display());
+        let words: Vec<_> =
+            line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty()).map(<[u8]>::to_vec).collect();
+        let parsed = match words.split_first() {
+            Some((keyword, rest)) if keyword.eq_ignore_ascii_case(b"user") => UserLine::parse(rest),
+            _ => Err("the line should start with the keyword 'user'".to_owned()),
+        };
+        match parsed {
+            Ok(line) => Ok(UserLine { place, ..line }),
+            Err(cause) => Err(AccessError(format!("{place}: {cause}"))),
+        }
+    };
+    text::lines(&content).map(parse).collect()
+}

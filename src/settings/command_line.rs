@@ -1,0 +1,105 @@
+//! `fanwire [FILE] [--setting value ...]`, and its help.
+
+use std::ffi::{OsStr, OsString};
+use std::fmt::Write;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::PathBuf;
+
+use super::loader::Loader;
+use super::{Loaded, Settings, SettingsError, environment, table};
+
+/// What the command line asks for.
+#[derive(Debug)]
+pub enum Invocation {
+    Run(Loaded),
+    Check(Loaded),
+    Help(String),
+    Version,
+}
+
+struct Flag {
+    name: Vec<u8>,
+    values: Vec<Vec<u8>>,
+}
+
+impl Flag {
+    /// Reads `name` or `name=value`.
+    fn new(text: &[u8]) -> Self {
+        let mut halves = text.splitn(2, |&byte| byte == b'=').map(<[u8]>::to_vec);
+        Self { name: halves.next().unwrap_or_default(), values: halves.collect() }
+    }
+
+    /// A password may look like a flag.
+    fn awaits_secret(&self) -> bool {
+        self.values.is_empty() && table::find(&self.name).is_some_and(|row| row.secret)
+    }
+}
+
+/// Reads the file, then the environment, then the flags, so that the later ones win. `args` does not hold the
+/// program's name.
+pub fn from_command_line(
+    args: impl IntoIterator<Item = OsString>,
+    env: impl IntoIterator<Item = (OsString, OsString)>,
+) -> Result<Invocation, SettingsError> {
+    let mut file: Option<PathBuf> = None;
+    let mut flags: Vec<Flag> = Vec::new();
+    let mut check_only = false;
+    let mut takes_values = false;
+    for arg in args.into_iter().map(OsString::into_vec) {
+        match (arg.as_slice(), flags.last_mut().filter(|_| takes_values)) {
+            (_, Some(flag)) if flag.awaits_secret() => flag.values.push(arg),
+            (b"--help" | b"-h", _) => return Ok(Invocation::Help(help())),
+            (b"--version" | b"-v" | b"-V", _) => return Ok(Invocation::Version),
+            (b"--check-config", _) => (check_only, takes_values) = (true, false),
+            ([b'-', b'-', flag @ ..], _) => {
+                flags.push(Flag::new(flag));
+                takes_values = true;
+            }
+            (_, Some(flag)) => flag.values.push(arg),
+            (b"-", None) if file.is_none() => file = Some("/dev/stdin".into()),
+            (path, None) if file.is_none() && !path.starts_with(b"-") => {
+                file = Some(OsStr::from_bytes(path).into());
+            }
+            _ => return Err(SettingsError(format!("unexpected argument; usage: {USAGE}"))),
+        }
+    }
+
+    let config_file = file.as_ref().and_then(|path| std::path::absolute(path).ok());
+    let mut loader = Loader::new(Settings { config_file, ..Settings::default() });
+    if let Some(path) = &file {
+        loader.file("", path)?;
+    }
+    environment::apply(&mut loader, env)?;
+    for flag in &flags {
+        loader.directive("command line", &flag.name, &flag.values)?;
+    }
+    let loaded = loader.finish();
+    loaded.settings.validate()?;
+    Ok(if check_only { Invocation::Check(loaded) } else { Invocation::Run(loaded) })
+}
+
+const USAGE: &str = "fanwire [FILE] [--setting value ...]";
+
+fn help() -> String {
+    let mut help = format!(
+        "A pub/sub broker that speaks the Redis protocol.
+
+Usage: {USAGE}
+
+FILE has the form of redis.conf; - is standard input. Each setting is also a variable, such as
+FANWIRE_TLS_PORT. Flags win over variables, and variables over the file.
+
+Options:
+  --check-config   Check the settings and exit.
+  -h, --help       Print this help.
+  -v, --version    Print the version.
+
+Settings:
+"
+    );
+    for row in table::ROWS {
+        let _ =
+            writeln!(help, "  --{} {}  (default: {})\n      {}", row.name, row.form, row.default, row.help);
+    }
+    help
+}
