@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use super::loader::Loader;
 use super::{Loaded, Settings, SettingsError, environment, table};
+use crate::protocol::split_words;
 
 /// What the command line asks for.
 #[derive(Debug)]
@@ -23,10 +24,14 @@ struct Flag {
 }
 
 impl Flag {
-    /// Reads `name` or `name=value`.
-    fn new(text: &[u8]) -> Self {
-        let mut halves = text.splitn(2, |&byte| byte == b'=').map(<[u8]>::to_vec);
-        Self { name: halves.next().unwrap_or_default(), values: halves.collect() }
+    /// Reads `name`, `name=value`, or `name value` as one argument, which container files often give Redis.
+    fn new(text: &[u8]) -> Result<Self, SettingsError> {
+        let (name, rest) = text.split_at(text.iter().take_while(|byte| !b"= ".contains(byte)).count());
+        let values = match rest {
+            [b'=', value @ ..] => vec![value.to_vec()],
+            words => split_words(words).map_err(|error| SettingsError(format!("command line: {error}")))?,
+        };
+        Ok(Self { name: name.to_vec(), values })
     }
 
     /// A password may look like a flag.
@@ -52,7 +57,7 @@ pub fn from_command_line(
             (b"--version" | b"-v" | b"-V", _) => return Ok(Invocation::Version),
             (b"--check-config", _) => (check_only, takes_values) = (true, false),
             ([b'-', b'-', flag @ ..], _) => {
-                flags.push(Flag::new(flag));
+                flags.push(Flag::new(flag)?);
                 takes_values = true;
             }
             (_, Some(flag)) => flag.values.push(arg),

@@ -8,6 +8,7 @@ mod environment;
 mod loader;
 mod memory;
 mod redis_directives;
+mod row;
 mod runtime;
 mod table;
 pub mod text;

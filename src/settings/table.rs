@@ -2,65 +2,10 @@
 
 use tracing::level_filters::LevelFilter;
 
-use self::Setter::{Many, One};
+use super::row::{Row, row};
 use super::values::*;
-use super::{AuthClients, LogFormat, MB, Settings, SlowPolicy, WORKERS_MAX};
+use super::{AuthClients, LogFormat, MB, SlowPolicy, WORKERS_MAX};
 use crate::access::{ChannelDefault, UserLine};
-use crate::protocol::split_words;
-
-pub(super) struct Row {
-    pub name: &'static str,
-    /// The form of the value, for `--help`.
-    pub form: &'static str,
-    /// As a user would write it, for `--help`. A test holds it to [`Settings::default`].
-    pub default: &'static str,
-    pub help: &'static str,
-    /// CONFIG SET may change it.
-    pub live: bool,
-    /// Kept out of `Debug`.
-    pub secret: bool,
-    set: Setter,
-    /// The value for CONFIG GET, if that lists the setting.
-    pub get: Option<fn(&Settings) -> Vec<u8>>,
-}
-
-enum Setter {
-    One(fn(&mut Settings, &[u8]) -> Parsed<()>),
-    Many(fn(&mut Settings, &[Vec<u8>]) -> Parsed<()>),
-}
-
-const fn row(name: &'static str, form: &'static str, default: &'static str, set: Setter) -> Row {
-    Row { name, form, default, help: "", live: false, secret: false, set, get: None }
-}
-
-impl Row {
-    const fn get(self, get: fn(&Settings) -> Vec<u8>) -> Self {
-        Self { get: Some(get), ..self }
-    }
-
-    const fn help(self, help: &'static str) -> Self {
-        Self { help, ..self }
-    }
-
-    const fn live(self) -> Self {
-        Self { live: true, ..self }
-    }
-
-    const fn secret(self) -> Self {
-        Self { secret: true, ..self }
-    }
-
-    /// A list may come as several words, or as one that holds them all, as it does from CONFIG SET.
-    pub fn set(&self, settings: &mut Settings, words: &[Vec<u8>]) -> Parsed<()> {
-        match (&self.set, words) {
-            (_, []) => Err("a value is missing".into()),
-            (One(set), [value]) => set(settings, value),
-            (One(_), _) => Err("wrong number of arguments; put a value with spaces in quotes".into()),
-            (Many(set), [list]) => set(settings, &split_words(list).map_err(|_| "unbalanced quotes")?),
-            (Many(set), _) => set(settings, words),
-        }
-    }
-}
 
 pub(super) fn find(name: &[u8]) -> Option<&'static Row> {
     ROWS.iter().find(|row| row.name.as_bytes().eq_ignore_ascii_case(name))
@@ -84,231 +29,179 @@ const LOG_FORMATS: Choices<LogFormat> =
     &[("text", LogFormat::Text), ("json", LogFormat::Json), ("legacy", LogFormat::Text)];
 
 pub(super) static ROWS: &[Row] = &[
-    row("port", "PORT", "6379", One(|s, v| port(v).map(|value| s.port = value)))
+    row("port", "PORT", "6379")
+        .one(|s, v| port(v).map(|value| s.port = value))
         .get(|s| show(s.port))
         .help("TCP port for clients. 0 means none."),
-    row("bind", "ADDRESS...", "127.0.0.1", Many(|s, words| bind(words).map(|value| s.bind = value)))
+    row("bind", "ADDRESS...", "127.0.0.1")
+        .many(|s, words| bind(words).map(|value| s.bind = value))
         .get(|s| show_bind(&s.bind))
         .help("Addresses to listen on: IP addresses, * or ::*. A leading - makes one optional."),
-    row("unixsocket", "PATH", "\"\"", One(|s, v| path(v).map(|value| s.unixsocket = value)))
+    row("unixsocket", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.unixsocket = value))
         .get(|s| show_path(s.unixsocket.as_deref()))
         .help("Unix socket to listen on."),
-    row("unixsocketperm", "OCTAL", "0", One(|s, v| permissions(v).map(|value| s.unixsocketperm = value)))
+    row("unixsocketperm", "OCTAL", "0")
+        .one(|s, v| permissions(v).map(|value| s.unixsocketperm = value))
         .get(|s| show(format_args!("{:o}", s.unixsocketperm)))
         .help("Permissions of the Unix socket. 0 leaves them to the umask."),
-    row(
-        "tcp-backlog",
-        "COUNT",
-        "4096",
-        One(|s, v| integer(v, 0, INT_MAX).map(|value| s.tcp_backlog = value)),
-    )
-    .get(|s| show(s.tcp_backlog))
-    .help("Connections that may wait to be accepted."),
-    row(
-        "workers",
-        "COUNT",
-        "the number of cores",
-        One(|s, v| integer(v, 1, WORKERS_MAX as i64).map(|value| s.workers = value)),
-    )
-    .get(|s| show(s.workers))
-    .help("Threads that serve clients, from 1 to 1024."),
-    row("protected-mode", "yes|no", "yes", One(|s, v| switch(v).map(|value| s.protected_mode = value)))
+    row("tcp-backlog", "COUNT", "4096")
+        .one(|s, v| integer(v, 0, INT_MAX).map(|value| s.tcp_backlog = value))
+        .get(|s| show(s.tcp_backlog))
+        .help("Connections that may wait to be accepted."),
+    row("workers", "COUNT", "the number of cores")
+        .one(|s, v| integer(v, 1, WORKERS_MAX as i64).map(|value| s.workers = value))
+        .get(|s| show(s.workers))
+        .help("Threads that serve clients, from 1 to 1024."),
+    row("protected-mode", "yes|no", "yes")
+        .one(|s, v| switch(v).map(|value| s.protected_mode = value))
         .get(|s| show_switch(s.protected_mode))
         .help("Admit only local clients while the default user has no password.")
         .live(),
-    row("requirepass", "PASSWORD", "\"\"", One(|s, v| Ok(v.to_vec()).map(|value| s.requirepass = value)))
+    row("requirepass", "PASSWORD", "\"\"")
+        .one(|s, v| password(v).map(|value| s.requirepass = value))
         .get(|s| s.requirepass.clone())
         .help("Password of the default user.")
         .live()
         .secret(),
-    row(
-        "user",
-        "NAME RULE...",
-        "none",
-        Many(|s, words| UserLine::parse(words).map(|line| s.users.push(line))),
-    )
-    .help("A user and its ACL rules. May be repeated."),
-    row("aclfile", "PATH", "\"\"", One(|s, v| path(v).map(|value| s.aclfile = value)))
+    row("user", "NAME RULE...", "none")
+        .many(|s, words| UserLine::parse(words).map(|line| s.users.push(line)))
+        .help("A user and its ACL rules. May be repeated."),
+    row("aclfile", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.aclfile = value))
         .get(|s| show_path(s.aclfile.as_deref()))
         .help("File of user lines, read again on ACL LOAD and SIGHUP."),
-    row(
-        "acl-pubsub-default",
-        "allchannels|resetchannels",
-        "resetchannels",
-        One(|s, v| choice(v, CHANNEL_DEFAULTS).map(|value| s.acl_pubsub_default = value)),
-    )
-    .get(|s| show_choice(s.acl_pubsub_default, CHANNEL_DEFAULTS))
-    .help("The channels that a new user starts with.")
-    .live(),
-    row("tls-port", "PORT", "0", One(|s, v| port(v).map(|value| s.tls.port = value)))
+    row("acl-pubsub-default", "allchannels|resetchannels", "resetchannels")
+        .one(|s, v| choice(v, CHANNEL_DEFAULTS).map(|value| s.acl_pubsub_default = value))
+        .get(|s| show_choice(s.acl_pubsub_default, CHANNEL_DEFAULTS))
+        .help("The channels that a new user starts with.")
+        .live(),
+    row("tls-port", "PORT", "0")
+        .one(|s, v| port(v).map(|value| s.tls.port = value))
         .get(|s| show(s.tls.port))
         .help("TLS port for clients. 0 means none."),
-    row("tls-cert-file", "PATH", "\"\"", One(|s, v| path(v).map(|value| s.tls.cert_file = value)))
+    row("tls-cert-file", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.tls.cert_file = value))
         .get(|s| show_path(s.tls.cert_file.as_deref()))
         .help("The server's certificate chain, in PEM.")
         .live(),
-    row("tls-key-file", "PATH", "\"\"", One(|s, v| path(v).map(|value| s.tls.key_file = value)))
+    row("tls-key-file", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.tls.key_file = value))
         .get(|s| show_path(s.tls.key_file.as_deref()))
         .help("The server's private key, in PEM and not encrypted.")
         .live(),
-    row("tls-ca-cert-file", "PATH", "\"\"", One(|s, v| path(v).map(|value| s.tls.ca_cert_file = value)))
+    row("tls-ca-cert-file", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.tls.ca_cert_file = value))
         .get(|s| show_path(s.tls.ca_cert_file.as_deref()))
         .help("Authorities that sign clients' certificates, in PEM.")
         .live(),
-    row(
-        "tls-auth-clients",
-        "yes|no|optional",
-        "yes",
-        One(|s, v| choice(v, AUTH_CLIENTS).map(|value| s.tls.auth_clients = value)),
-    )
-    .get(|s| show_choice(s.tls.auth_clients, AUTH_CLIENTS))
-    .help("Whether a TLS client must present a certificate.")
-    .live(),
-    row(
-        "tls-protocols",
-        "VERSION...",
-        "TLSv1.2 TLSv1.3",
-        Many(|s, words| tls_protocols(words).map(|value| (s.tls.tls12, s.tls.tls13) = value)),
-    )
-    .get(|s| show_tls_protocols(&s.tls))
-    .help("The TLS versions offered.")
-    .live(),
-    row("timeout", "SECONDS", "0", One(|s, v| seconds(v).map(|value| s.timeout = value)))
+    row("tls-auth-clients", "yes|no|optional", "yes")
+        .one(|s, v| choice(v, AUTH_CLIENTS).map(|value| s.tls.auth_clients = value))
+        .get(|s| show_choice(s.tls.auth_clients, AUTH_CLIENTS))
+        .help("Whether a TLS client must present a certificate.")
+        .live(),
+    row("tls-protocols", "VERSION...", "TLSv1.2 TLSv1.3")
+        .many(|s, words| tls_protocols(words).map(|value| (s.tls.tls12, s.tls.tls13) = value))
+        .get(|s| show_tls_protocols(&s.tls))
+        .help("The TLS versions offered.")
+        .live(),
+    row("timeout", "SECONDS", "0")
+        .one(|s, v| seconds(v).map(|value| s.timeout = value))
         .get(|s| show(s.timeout.as_secs()))
         .help("Close a client that is idle this long, unless it is subscribed. 0 means never.")
         .live(),
-    row("tcp-keepalive", "SECONDS", "300", One(|s, v| seconds(v).map(|value| s.tcp_keepalive = value)))
+    row("tcp-keepalive", "SECONDS", "300")
+        .one(|s, v| seconds(v).map(|value| s.tcp_keepalive = value))
         .get(|s| show(s.tcp_keepalive.as_secs()))
         .help("Silence after which TCP probes a peer. 0 means never.")
         .live(),
-    row(
-        "handshake-timeout",
-        "SECONDS",
-        "30",
-        One(|s, v| seconds(v).map(|value| s.handshake_timeout = value)),
-    )
-    .get(|s| show(s.handshake_timeout.as_secs()))
-    .help("Time to finish TLS and authenticate. 0 means no limit.")
-    .live(),
-    row("shutdown-timeout", "SECONDS", "10", One(|s, v| seconds(v).map(|value| s.shutdown_timeout = value)))
+    row("handshake-timeout", "SECONDS", "30")
+        .one(|s, v| seconds(v).map(|value| s.handshake_timeout = value))
+        .get(|s| show(s.handshake_timeout.as_secs()))
+        .help("Time to finish TLS and authenticate. 0 means no limit.")
+        .live(),
+    row("shutdown-timeout", "SECONDS", "10")
+        .one(|s, v| seconds(v).map(|value| s.shutdown_timeout = value))
         .get(|s| show(s.shutdown_timeout.as_secs()))
         .help("Time to deliver accepted messages after SIGTERM.")
         .live(),
-    row(
-        "maxclients",
-        "COUNT",
-        "0",
-        One(|s, v| integer(v, 0, u32::MAX.into()).map(|value| s.maxclients = value)),
-    )
-    .get(|s| show(s.maxclients))
-    .help("Most connections at once. 0 means what the open-file limit allows.")
-    .live(),
-    row(
-        "maxmemory-clients",
-        "SIZE|PERCENT%",
-        "25%",
-        One(|s, v| memory_cap(v).map(|value| s.maxmemory_clients = value)),
-    )
-    .get(|s| show_memory_cap(s.maxmemory_clients))
-    .help("Cap on all client buffers together; a percentage is of the machine or cgroup. 0 means none.")
-    .live(),
-    row(
-        "client-output-buffer-limit",
-        "CLASS HARD SOFT SECONDS",
-        "pubsub 32mb 8mb 60",
-        Many(|s, words| output_limits(words, s.output_limits).map(|value| s.output_limits = value)),
-    )
-    .get(|s| show_output_limits(&s.output_limits))
-    .help("Unsent output allowed to a normal or pubsub client: HARD at once, SOFT for SECONDS.")
-    .live(),
-    row(
-        "slow-subscriber-policy",
-        "disconnect|drop-oldest",
-        "disconnect",
-        One(|s, v| choice(v, SLOW_POLICIES).map(|value| s.slow_subscriber_policy = value)),
-    )
-    .get(|s| show_choice(s.slow_subscriber_policy, SLOW_POLICIES))
-    .help("What happens to a subscriber that passes its output limit.")
-    .live(),
-    row(
-        "proto-max-bulk-len",
-        "SIZE",
-        "512mb",
-        One(|s, v| bytes(v, MB).map(|value| s.proto_max_bulk_len = value)),
-    )
-    .get(|s| show(s.proto_max_bulk_len))
-    .help("Largest argument of a request, and so the largest message. At least 1mb.")
-    .live(),
-    row(
-        "client-query-buffer-limit",
-        "SIZE",
-        "1gb",
-        One(|s, v| bytes(v, MB).map(|value| s.client_query_buffer_limit = value)),
-    )
-    .get(|s| show(s.client_query_buffer_limit))
-    .help("Largest request, and most bytes queued in MULTI. At least 1mb.")
-    .live(),
-    row(
-        "client-reply-buffer-limit",
-        "SIZE",
-        "64mb",
-        One(|s, v| bytes(v, 1).map(|value| s.client_reply_buffer_limit = value)),
-    )
-    .get(|s| show(s.client_reply_buffer_limit))
-    .help("Unsent replies above which a client is no longer read.")
-    .live(),
-    row(
-        "max-subscriptions",
-        "COUNT",
-        "10000000",
-        One(|s, v| integer(v, 1, INT_MAX).map(|value| s.max_subscriptions = value)),
-    )
-    .get(|s| show(s.max_subscriptions))
-    .help("Most subscriptions of one client.")
-    .live(),
-    row(
-        "max-multi-commands",
-        "COUNT",
-        "1000000",
-        One(|s, v| integer(v, 1, INT_MAX).map(|value| s.max_multi_commands = value)),
-    )
-    .get(|s| show(s.max_multi_commands))
-    .help("Most commands queued in one MULTI.")
-    .live(),
-    row("max-name-length", "SIZE", "1mb", One(|s, v| bytes(v, 1).map(|value| s.max_name_length = value)))
+    row("maxclients", "COUNT", "0")
+        .one(|s, v| integer(v, 0, u32::MAX.into()).map(|value| s.maxclients = value))
+        .get(|s| show(s.maxclients))
+        .help("Most connections at once. 0 means what the open-file limit allows.")
+        .live(),
+    row("maxmemory-clients", "SIZE|PERCENT%", "25%")
+        .one(|s, v| memory_cap(v).map(|value| s.maxmemory_clients = value))
+        .get(|s| show_memory_cap(s.maxmemory_clients))
+        .help("Cap on all client buffers together; a percentage is of the machine or cgroup. 0 means none.")
+        .live(),
+    row("client-output-buffer-limit", "CLASS HARD SOFT SECONDS", "pubsub 32mb 8mb 60")
+        .many(|s, words| output_limits(words, s.output_limits).map(|value| s.output_limits = value))
+        .get(|s| show_output_limits(&s.output_limits))
+        .help("Unsent output allowed to a normal or pubsub client: HARD at once, SOFT for SECONDS.")
+        .live(),
+    row("slow-subscriber-policy", "disconnect|drop-oldest", "disconnect")
+        .one(|s, v| choice(v, SLOW_POLICIES).map(|value| s.slow_subscriber_policy = value))
+        .get(|s| show_choice(s.slow_subscriber_policy, SLOW_POLICIES))
+        .help("What happens to a subscriber that passes its output limit.")
+        .live(),
+    row("proto-max-bulk-len", "SIZE", "512mb")
+        .one(|s, v| bytes(v, MB).map(|value| s.proto_max_bulk_len = value))
+        .get(|s| show(s.proto_max_bulk_len))
+        .help("Largest argument of a request, and so the largest message. At least 1mb.")
+        .live(),
+    row("client-query-buffer-limit", "SIZE", "1gb")
+        .one(|s, v| bytes(v, MB).map(|value| s.client_query_buffer_limit = value))
+        .get(|s| show(s.client_query_buffer_limit))
+        .help("Largest request, and most bytes queued in MULTI. At least 1mb.")
+        .live(),
+    row("client-reply-buffer-limit", "SIZE", "64mb")
+        .one(|s, v| bytes(v, 1).map(|value| s.client_reply_buffer_limit = value))
+        .get(|s| show(s.client_reply_buffer_limit))
+        .help("Unsent replies above which a client is no longer read.")
+        .live(),
+    row("max-subscriptions", "COUNT", "10000000")
+        .one(|s, v| integer(v, 1, INT_MAX).map(|value| s.max_subscriptions = value))
+        .get(|s| show(s.max_subscriptions))
+        .help("Most subscriptions of one client.")
+        .live(),
+    row("max-multi-commands", "COUNT", "1000000")
+        .one(|s, v| integer(v, 1, INT_MAX).map(|value| s.max_multi_commands = value))
+        .get(|s| show(s.max_multi_commands))
+        .help("Most commands queued in one MULTI.")
+        .live(),
+    row("max-name-length", "SIZE", "1mb")
+        .one(|s, v| bytes(v, 1).map(|value| s.max_name_length = value))
         .get(|s| show(s.max_name_length))
         .help("Longest channel name or pattern.")
         .live(),
-    row("databases", "COUNT", "16", One(|s, v| integer(v, 1, INT_MAX).map(|value| s.databases = value)))
+    row("databases", "COUNT", "16")
+        .one(|s, v| integer(v, 1, INT_MAX).map(|value| s.databases = value))
         .get(|s| show(s.databases))
         .help("How many numbers SELECT accepts. Channels are shared by all of them."),
-    row("metrics-port", "PORT", "0", One(|s, v| port(v).map(|value| s.metrics_port = value)))
+    row("metrics-port", "PORT", "0")
+        .one(|s, v| port(v).map(|value| s.metrics_port = value))
         .get(|s| show(s.metrics_port))
         .help("HTTP port for /metrics, /healthz and /readyz. 0 means none."),
-    row(
-        "loglevel",
-        "debug|verbose|notice|warning|nothing",
-        "notice",
-        One(|s, v| choice(v, LOG_LEVELS).map(|value| s.loglevel = value)),
-    )
-    .get(|s| show_choice(s.loglevel, LOG_LEVELS))
-    .help("How much is logged.")
-    .live(),
-    row(
-        "log-format",
-        "text|json",
-        "text",
-        One(|s, v| choice(v, LOG_FORMATS).map(|value| s.log_format = value)),
-    )
-    .get(|s| show_choice(s.log_format, LOG_FORMATS))
-    .help("The form of log lines."),
-    row("logfile", "PATH", "\"\"", One(|s, v| path(v).map(|value| s.logfile = value)))
+    row("loglevel", "debug|verbose|notice|warning|nothing", "notice")
+        .one(|s, v| choice(v, LOG_LEVELS).map(|value| s.loglevel = value))
+        .get(|s| show_choice(s.loglevel, LOG_LEVELS))
+        .help("How much is logged.")
+        .live(),
+    row("log-format", "text|json", "text")
+        .one(|s, v| choice(v, LOG_FORMATS).map(|value| s.log_format = value))
+        .get(|s| show_choice(s.log_format, LOG_FORMATS))
+        .help("The form of log lines."),
+    row("logfile", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.logfile = value))
         .get(|s| show_path(s.logfile.as_deref()))
         .help("File to log to in place of standard error."),
-    row("dir", "PATH", "the working directory", One(|s, v| directory(v).map(|value| s.dir = value)))
+    row("dir", "PATH", "the working directory")
+        .one(|s, v| directory(v).map(|value| s.dir = value))
         .get(|s| show_path(s.dir.clone().or_else(|| std::env::current_dir().ok()).as_deref()))
         .help("Where relative paths in other settings start."),
-    row("upstream", "URL", "\"\"", One(|s, v| url(v).map(|value| s.upstream = value)))
+    row("upstream", "URL", "\"\"")
+        .one(|s, v| url(v).map(|value| s.upstream = value))
         .get(|s| show_url(s.upstream.as_deref()))
         .help("Broker to relay through. CONFIG GET masks its credentials.")
         .secret(),

@@ -16,13 +16,14 @@ pub(super) type Choices<T> = &'static [(&'static str, T)];
 
 pub(super) const INT_MAX: i64 = i32::MAX as i64;
 const BIND_ADDRESSES_MAX: usize = 16;
+const PASSWORD_BYTES_MAX: usize = 16 * 1024;
 
 pub(super) fn show(value: impl Display) -> Vec<u8> {
     value.to_string().into_bytes()
 }
 
 fn parse<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
-    str::from_utf8(text).ok()?.parse().ok()
+    str::from_utf8(text).ok().filter(|text| !text.starts_with('+'))?.parse().ok()
 }
 
 fn within<T: TryFrom<i64>>(number: i64, min: i64, max: i64) -> Parsed<T> {
@@ -100,6 +101,14 @@ pub(super) fn choice<T: Copy>(text: &[u8], choices: &[(&str, T)]) -> Parsed<T> {
 
 pub(super) fn show_choice<T: PartialEq>(value: T, choices: Choices<T>) -> Vec<u8> {
     show(choices.iter().find(|(_, known)| *known == value).map_or("", |(name, _)| name))
+}
+
+/// A longer password could not be sent, since requests before AUTH must be small.
+pub(super) fn password(text: &[u8]) -> Parsed<Vec<u8>> {
+    if text.len() > PASSWORD_BYTES_MAX {
+        return Err(format!("a password may be at most {PASSWORD_BYTES_MAX} bytes long"));
+    }
+    Ok(text.to_vec())
 }
 
 /// Empty text means no path.
