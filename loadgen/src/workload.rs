@@ -1,0 +1,187 @@
+//! What a run asks of a server, and the named scenarios.
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+
+use crate::engine::STAMP_BYTES;
+
+/// Channel names have five digits, so that every frame of a run has the same size.
+const CHANNELS_MAX: usize = 100_000;
+/// A stamp has 16 bits for its publisher.
+const PUBLISHERS_MAX: usize = u16::MAX as usize;
+const PAYLOAD_BYTES_MAX: usize = 512 << 20;
+/// The most sequence counters, or bytes in one batch, that a workload may make the client hold.
+const TABLE_ENTRIES_MAX: usize = 1 << 30;
+
+pub const SCENARIOS: [&str; 8] =
+    ["broadcast", "crowd", "chatty", "rooms", "direct", "patterns", "large", "pair"];
+
+/// The version of RESP that subscribers speak.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, ValueEnum)]
+pub enum Resp {
+    #[value(name = "2")]
+    #[serde(rename = "2")]
+    Two,
+    #[value(name = "3")]
+    #[serde(rename = "3")]
+    Three,
+    /// Half of the subscribers speak each.
+    #[serde(rename = "mixed")]
+    Mixed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workload {
+    pub subscribers: usize,
+    pub channels: usize,
+    /// Channels, or patterns, that each subscriber holds.
+    pub held: usize,
+    pub patterns: bool,
+    pub publishers: usize,
+    pub pipeline: usize,
+    pub payload_bytes: usize,
+    /// Messages that may be published but not yet received, in a closed loop.
+    pub window: usize,
+    /// Messages a second from all publishers together. Without one the loop is closed.
+    pub rate: Option<u64>,
+    pub resp: Resp,
+    /// Subscription changes a second, made by connections of their own.
+    pub churn: u64,
+    /// Further subscribers that never read.
+    pub stuck: usize,
+}
+
+impl Workload {
+    pub const BROADCAST: Self = Self {
+        subscribers: 1_000,
+        channels: 1,
+        held: 1,
+        patterns: false,
+        publishers: 1,
+        pipeline: 256,
+        payload_bytes: 64,
+        window: 1_024,
+        rate: None,
+        resp: Resp::Two,
+        churn: 0,
+        stuck: 0,
+    };
+
+    /// Looks up `SCENARIO` or `SCENARIO@RATE`.
+    pub fn named(text: &str) -> Result<Self> {
+        let (name, rate) = match text.split_once('@') {
+            Some((name, rate)) => {
+                (name, Some(rate.parse().with_context(|| format!("{rate:?} is not a rate"))?))
+            }
+            None => (text, None),
+        };
+        let base = Self { rate, ..Self::BROADCAST };
+        Ok(match name {
+            "broadcast" => base,
+            "crowd" => Self { subscribers: 10_000, pipeline: 128, window: 512, ..base },
+            "chatty" => Self { publishers: 50, pipeline: 1, ..base },
+            "rooms" => Self { channels: 100, held: 10, publishers: 8, pipeline: 16, window: 8_192, ..base },
+            "direct" | "patterns" => Self {
+                subscribers: 100,
+                channels: 10_000,
+                held: 100,
+                patterns: name == "patterns",
+                publishers: 8,
+                pipeline: 64,
+                window: 16_384,
+                ..base
+            },
+            "large" => Self { subscribers: 100, pipeline: 4, payload_bytes: 16 << 10, window: 32, ..base },
+            "pair" => Self { subscribers: 1, pipeline: 1, window: 1, ..base },
+            _ => bail!("there is no scenario {name:?}; choose from {}", SCENARIOS.join(", ")),
+        })
+    }
+
+    /// Deliveries for each message, on average.
+    pub fn fan_out(&self) -> f64 {
+        self.subscribers as f64 * self.held as f64 / self.channels as f64
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        ensure!((1..=CHANNELS_MAX).contains(&self.channels), "--channels must be 1 to {CHANNELS_MAX}");
+        ensure!((1..=self.channels).contains(&self.held), "--held must be 1 to the number of channels");
+        ensure!(
+            (1..=PUBLISHERS_MAX).contains(&self.publishers),
+            "--publishers must be 1 to {PUBLISHERS_MAX}"
+        );
+        ensure!(
+            (STAMP_BYTES..=PAYLOAD_BYTES_MAX).contains(&self.payload_bytes),
+            "--payload must be {STAMP_BYTES} to {PAYLOAD_BYTES_MAX} bytes"
+        );
+        ensure!(self.pipeline >= 1, "--pipeline must be at least 1");
+        ensure!(self.rate.is_some() || self.pipeline <= self.window, "--window must be at least --pipeline");
+        ensure!(self.rate != Some(0), "the rate must be at least 1");
+        let subscriptions = self.subscribers.saturating_add(self.stuck).saturating_mul(self.held);
+        ensure!(
+            subscriptions.max(self.channels).saturating_mul(self.publishers) <= TABLE_ENTRIES_MAX,
+            "too many subscriptions and publishers to check"
+        );
+        ensure!(
+            self.pipeline.saturating_mul(self.payload_bytes) <= TABLE_ENTRIES_MAX,
+            "--pipeline times --payload must be at most {TABLE_ENTRIES_MAX} bytes"
+        );
+        Ok(())
+    }
+
+    /// Deals channels to `count` subscribers from shuffled decks, so that the fan-outs of any two channels
+    /// differ by one at most. Each hand is sorted.
+    pub fn deal(&self, count: usize, random: &mut fastrand::Rng) -> Vec<Vec<u32>> {
+        let mut deck: Vec<u32> = Vec::new();
+        let mut deal_hand = || {
+            let mut hand = deck.split_off(deck.len().saturating_sub(self.held));
+            if hand.len() < self.held {
+                hand.sort_unstable();
+                deck.extend(0..self.channels as u32);
+                random.shuffle(&mut deck);
+                let mut missing = self.held - hand.len();
+                let drawn: Vec<u32> = deck
+                    .extract_if(.., |channel| {
+                        let draw = missing > 0 && hand.binary_search(channel).is_err();
+                        missing -= usize::from(draw);
+                        draw
+                    })
+                    .collect();
+                hand.extend(drawn);
+            }
+            hand.sort_unstable();
+            hand
+        };
+        (0..count).map(|_| deal_hand()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scenarios_have_their_fan_outs() {
+        let fan_outs = SCENARIOS.map(|name| {
+            let workload = Workload::named(name).unwrap();
+            workload.validate().unwrap();
+            workload.fan_out()
+        });
+        assert_eq!(fan_outs, [1e3, 1e4, 1e3, 100.0, 1.0, 1.0, 100.0, 1.0]);
+        assert_eq!(Workload::named("pair@50").unwrap().rate, Some(50));
+    }
+
+    #[test]
+    fn hands_are_distinct_and_even() {
+        for (channels, held) in [(100, 10), (7, 3), (5, 5), (9, 8)] {
+            let workload = Workload { channels, held, ..Workload::BROADCAST };
+            let mut fan_outs = vec![0; channels];
+            for hand in workload.deal(channels * 4, &mut fastrand::Rng::with_seed(1)) {
+                assert_eq!(hand.len(), held);
+                assert!(hand.is_sorted_by(|a, b| a < b), "{hand:?}");
+                hand.iter().for_each(|&channel| fan_outs[channel as usize] += 1);
+            }
+            assert_eq!(fan_outs, vec![held * 4; channels]);
+        }
+    }
+}
