@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use crate::peers::Peer;
+use crate::support::peers::Peer;
 
 fn ping(peer: &Peer) -> TcpStream {
     let mut socket = TcpStream::connect(peer.addr()).unwrap();

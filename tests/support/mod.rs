@@ -5,6 +5,7 @@
 
 mod certificates;
 mod client;
+pub mod peers;
 mod process;
 mod resp;
 mod server;

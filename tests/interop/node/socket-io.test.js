@@ -1,0 +1,75 @@
+// Two Socket.IO servers that know of each other only through the Redis adapter.
+
+const assert = require("node:assert/strict");
+const { once } = require("node:events");
+const { createServer } = require("node:http");
+const { test } = require("node:test");
+const { createAdapter, createShardedAdapter } = require("@socket.io/redis-adapter");
+const { Server } = require("socket.io");
+const { io } = require("socket.io-client");
+const { BINARY, inbox, ioredis, nodeRedis } = require("./broker.js");
+
+const PATIENCE_MS = 30_000;
+
+/** Starts a server with one browser connected to it. */
+async function startSite(t, connect, makeAdapter, prefix) {
+  // Hooks run in the order given, and the adapter needs its connections in order to close.
+  t.after(async () => {
+    browser.close();
+    await server.close();
+    await subscriber.ping();
+  });
+  const [publisher, subscriber] = [await connect(t), await connect(t)];
+  const options = { key: prefix, channelPrefix: prefix, requestsTimeout: PATIENCE_MS };
+  const http = createServer().listen(0, "127.0.0.1");
+  const server = new Server(http, { adapter: makeAdapter(publisher, subscriber, options) });
+  await once(http, "listening");
+
+  const browser = io(`http://127.0.0.1:${http.address().port}`, { transports: ["websocket"] });
+  const news = inbox();
+  browser.on("news", news.listener);
+  const [[socket]] = await Promise.all([once(server, "connection"), once(browser, "connect")]);
+  await socket.join("room");
+  // The adapter does not wait for its subscriptions, but this reply comes after theirs.
+  await subscriber.ping();
+  return { server, socket, browser, nextNews: news.next };
+}
+
+for (const connect of [nodeRedis, ioredis]) {
+  for (const makeAdapter of [createAdapter, createShardedAdapter]) {
+    test(`Socket.IO with ${makeAdapter.name} over ${connect.name}`, async (t) => {
+      const prefix = `${makeAdapter.name}-${connect.name}`;
+      const east = await startSite(t, connect, makeAdapter, prefix);
+      const west = await startSite(t, connect, makeAdapter, prefix);
+
+      await t.test("a broadcast reaches both sites", async () => {
+        east.server.emit("news", "to all", BINARY);
+        for (const site of [east, west]) assert.deepEqual(await site.nextNews(), ["to all", BINARY]);
+      });
+
+      await t.test("a room's message reaches only its members", async () => {
+        west.server.to("empty room").emit("news", "to nobody");
+        west.server.to("room").emit("news", "to the room");
+        for (const site of [east, west]) assert.deepEqual(await site.nextNews(), ["to the room"]);
+      });
+
+      await t.test("each server counts and lists the other", async () => {
+        assert.equal(await east.server.of("/").adapter.serverCount(), 2);
+        const ids = (await east.server.fetchSockets()).map((socket) => socket.id);
+        assert.deepEqual(ids.sort(), [east.socket.id, west.socket.id].sort());
+      });
+
+      await t.test("acknowledgements come back from both sites", async () => {
+        east.browser.on("where", (answer) => answer("east"));
+        west.browser.on("where", (answer) => answer("west"));
+        const answers = await east.server.timeout(PATIENCE_MS).emitWithAck("where");
+        assert.deepEqual(answers.sort(), ["east", "west"]);
+      });
+
+      await t.test("one server asks the other", async () => {
+        west.server.on("double", (number, answer) => answer(2 * number));
+        assert.deepEqual(await east.server.serverSideEmitWithAck("double", 21), [42]);
+      });
+    });
+  }
+}
