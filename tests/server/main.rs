@@ -2,3 +2,9 @@
 
 #[path = "../support/mod.rs"]
 mod support;
+
+mod model;
+mod promises;
+mod reported_faults;
+mod traffic;
+mod wire;

@@ -66,6 +66,16 @@ impl Process {
         rustix::process::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// The number of descriptors that the process has open.
+    pub fn open_descriptors(&self) -> usize {
+        if cfg!(target_os = "linux") {
+            return std::fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count();
+        }
+        let listing =
+            Command::new("lsof").args(["-nP", "-Ff", "-p", &self.pid().to_string()]).output().unwrap();
+        listing.stdout.lines().map_while(Result::ok).filter(|line| line.starts_with('f')).count()
+    }
+
     /// Everything logged so far.
     pub fn log(&self) -> String {
         self.log.0.lock().unwrap().text.clone()
