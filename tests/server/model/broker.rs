@@ -34,7 +34,10 @@ impl Broker {
             }
             ("exec", Some(_)) => {
                 let queued = transaction.take().unwrap();
-                let replies = queued.iter().map(|command| self.execute(client, command, &mut messages));
+                let replies = queued.iter().map(|command| match command.starts_with("ssubscribe") {
+                    true => "-ERR SSUBSCRIBE isn't allowed for a DENY BLOCKING client".to_owned(),
+                    false => self.execute(client, command, &mut messages),
+                });
                 replies.collect::<Vec<_>>().join(" ")
             }
             (_, Some(queued)) => {
