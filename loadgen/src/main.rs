@@ -1,24 +1,29 @@
 //! A load generator and benchmark suite for fanwire, Redis, Valkey and NATS.
 
 #![deny(unsafe_code)]
-#![allow(dead_code, unused_imports)]
 
 mod client;
 mod engine;
 mod host;
+mod report;
+mod results;
 mod run;
 mod server;
+mod soak;
+mod suite;
 mod target;
 mod units;
 mod workload;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use anyhow::Result;
+use clap::{Parser, Subcommand};
 
 /// The version of every JSON document. Fields may be added within a version, but none changes or goes.
 const FORMAT_VERSION: u32 = 1;
 
+/// The allocator of the `fanwire` binary, since this one serves as fanwire too.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
@@ -28,8 +33,24 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[derive(Parser)]
 #[command(version, args_conflicts_with_subcommands = true)]
 struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
     #[command(flatten)]
     run: run::RunArgs,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the benchmark suite on fanwire and on each peer that is installed
+    Compare(suite::CompareArgs),
+    /// Write the report for a result file again
+    Report(report::ReportArgs),
+    /// Compare fanwire in two result files, and fail on a regression
+    Diff(report::diff::DiffArgs),
+    /// Run for long among stuck and resetting clients, and fail on loss or growth
+    Soak(soak::SoakArgs),
+    #[command(name = suite::wire::SERVE, hide = true)]
+    ServeWire(suite::wire::WireArgs),
 }
 
 /// What a command that ran to its end found.
@@ -39,15 +60,25 @@ enum Verdict {
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    host::raise_file_limit();
-    let verdict = host::stop_children_on_signal().and_then(|()| run::run(&cli.run));
-    match verdict {
+    match execute(&Cli::parse()) {
         Ok(Verdict::Passed) => ExitCode::SUCCESS,
         Ok(Verdict::Failed) => ExitCode::from(1),
         Err(error) => {
             eprintln!("error: {error:#}");
             ExitCode::from(2)
         }
+    }
+}
+
+fn execute(cli: &Cli) -> Result<Verdict> {
+    host::raise_file_limit();
+    host::stop_children_on_signal()?;
+    match &cli.command {
+        None => run::run(&cli.run),
+        Some(Command::Compare(args)) => suite::compare(args),
+        Some(Command::Report(args)) => report::report(args),
+        Some(Command::Diff(args)) => report::diff::diff(args),
+        Some(Command::Soak(args)) => soak::soak(args),
+        Some(Command::ServeWire(args)) => match suite::wire::serve(args)? {},
     }
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -100,7 +100,7 @@ impl Launch {
     /// Returns once the server takes subscriptions.
     pub fn start(&self) -> Result<Server> {
         let [port, metrics_port] = free_ports()?;
-        let directory = tempfile::Builder::new().prefix("fanwire-loadgen-").tempdir()?;
+        let directory = Child::directory()?;
         let mut endpoint = Endpoint::new((Ipv4Addr::LOCALHOST, port).into(), self.kind == Kind::Nats);
         if self.tls {
             let identity = rcgen::generate_simple_self_signed([HOST.to_owned()])?;
@@ -114,7 +114,7 @@ impl Launch {
             }
             None => own_command(SERVE)?,
         };
-        command.args(self.arguments(&port.to_string(), &metrics_port.to_string()));
+        command.args(self.arguments(&port.to_string(), &metrics_port.to_string())).stdin(Stdio::null());
         if self.kind == Kind::Nats {
             command.env("GOMAXPROCS", self.threads.to_string());
         }
@@ -150,12 +150,12 @@ pub fn own_command(subcommand: &str) -> Result<Command> {
     Ok(command)
 }
 
-pub fn free_ports() -> Result<[u16; 2]> {
+fn free_ports() -> Result<[u16; 2]> {
     let listeners = [TcpListener::bind((HOST, 0))?, TcpListener::bind((HOST, 0))?];
     Ok([listeners[0].local_addr()?.port(), listeners[1].local_addr()?.port()])
 }
 
-pub fn retry_while_starting<T>(child: &Child, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+fn retry_while_starting<T>(child: &Child, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let deadline = Instant::now() + Endpoint::PATIENCE;
     loop {
         child.ensure_running()?;

@@ -76,6 +76,7 @@ impl TargetArgs {
         let host = address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
         let endpoint = Endpoint {
             address: resolve(address)?,
+            publish_address: None,
             nats: self.nats,
             user: self.user.clone(),
             password: self.password.clone(),

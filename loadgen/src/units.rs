@@ -36,6 +36,18 @@ pub fn micros(value: f64) -> String {
     nanos(value * 1e3)
 }
 
+pub fn seconds(value: f64) -> String {
+    nanos(value * 1e9)
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
+pub fn ratio(value: f64) -> String {
+    format!("{}×", number(value))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

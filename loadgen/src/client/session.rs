@@ -21,6 +21,8 @@ pub fn resolve(address: &str) -> Result<SocketAddr> {
 #[derive(Clone)]
 pub struct Endpoint {
     pub address: SocketAddr,
+    /// Where publishers connect instead, when `address` is a relay.
+    pub publish_address: Option<SocketAddr>,
     pub nats: bool,
     pub user: Option<String>,
     pub password: Option<String>,
@@ -33,7 +35,15 @@ impl Endpoint {
     pub const PATIENCE: Duration = Duration::from_secs(10);
 
     pub fn new(address: SocketAddr, nats: bool) -> Self {
-        Self { address, nats, user: None, password: None, tls: None, patience: Self::PATIENCE }
+        Self {
+            address,
+            publish_address: None,
+            nats,
+            user: None,
+            password: None,
+            tls: None,
+            patience: Self::PATIENCE,
+        }
     }
 
     pub fn dialect(&self) -> Dialect {

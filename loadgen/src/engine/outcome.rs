@@ -6,7 +6,7 @@ use serde::Serialize;
 use super::Faults;
 
 /// A client thread busier than this has too little slack to show what the server can do.
-const CLIENT_BUSY_MAX: f64 = 0.9;
+pub const CLIENT_BUSY_MAX: f64 = 0.9;
 
 #[derive(Serialize)]
 pub struct Outcome {

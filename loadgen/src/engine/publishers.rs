@@ -48,6 +48,8 @@ impl<'a> Publishers<'a> {
         random: fastrand::Rng,
         registry: &Registry,
     ) -> Result<Self> {
+        let endpoint =
+            Endpoint { address: endpoint.publish_address.unwrap_or(endpoint.address), ..endpoint.clone() };
         let connect = |index| -> Result<Publisher> {
             let connection = endpoint.connect()?.into_connection()?;
             connection.register(

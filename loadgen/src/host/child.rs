@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::unix::process::CommandExt;
-use std::process::{self, Command, Stdio};
+use std::process::{self, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result, bail};
@@ -48,10 +48,15 @@ pub fn stop_children_on_signal() -> Result<()> {
 pub struct Child(Process);
 
 impl Child {
+    /// A new directory for a child's files.
+    pub fn directory() -> Result<TempDir> {
+        tempfile::Builder::new().prefix("fanwire-loadgen-").tempdir().context("cannot create a directory")
+    }
+
     /// Starts `command` on `cores`, in `directory`, where its output goes too.
     pub fn spawn(mut command: Command, cores: &Cores, directory: TempDir) -> Result<Self> {
         let log = File::create(directory.path().join(LOG_FILE))?;
-        command.current_dir(directory.path()).stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log);
+        command.current_dir(directory.path()).stdout(log.try_clone()?).stderr(log);
         // In a group of its own, a server does not get the terminal's Ctrl-C and fail a run first.
         command.process_group(0);
         die_with_parent(&mut command);

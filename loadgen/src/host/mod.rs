@@ -2,6 +2,7 @@
 
 mod child;
 mod cores;
+mod machine;
 mod process;
 
 use std::time::{Duration, Instant};
@@ -12,6 +13,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 pub use child::{Child, stop_children_on_signal};
 pub use cores::{Cores, Layout};
+pub use machine::Machine;
 pub use process::Process;
 
 /// Descriptors for polls, timers, churn and the standard streams.

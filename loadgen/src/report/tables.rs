@@ -1,0 +1,149 @@
+//! The tables of a report.
+
+use super::table::Table;
+use crate::host::Cores;
+use crate::results::{CaseResult, Entry, Group, Metric, Results, best};
+use crate::units;
+
+pub const P99_BOUND_MICROS: f64 = 50_000.0;
+pub const LEGEND: &str = "Each figure is a median, ± half the range of its rounds. \
+    (c): the client was the bottleneck, so the server may be faster. (!): see the failures. \
+    The ratio is fanwire's figure over the best peer's.";
+
+pub fn core_list(cores: &Cores) -> String {
+    let cores: Vec<String> = cores.0.iter().map(usize::to_string).collect();
+    if cores.is_empty() { "any".to_owned() } else { cores.join(",") }
+}
+
+pub fn servers(results: &Results) -> Table {
+    let mut table = Table::new(&["server", "version", "cores", "arguments"], []);
+    for server in &results.servers {
+        let arguments: Vec<&str> =
+            server.arguments.iter().map(|word| if word.is_empty() { "\"\"" } else { word }).collect();
+        table.push([
+            server.name.clone(),
+            server.version.clone(),
+            core_list(&server.cores),
+            arguments.join(" "),
+        ]);
+    }
+    table
+}
+
+fn cell(entry: Option<&Entry>, metric: Metric) -> String {
+    let Some(entry) = entry else { return "-".to_owned() };
+    let mut text = entry.median(metric).map_or("-".to_owned(), |median| metric.show(median));
+    if let Some(summary) =
+        entry.metrics.get(&metric).filter(|summary| summary.rounds.len() > 1 && summary.median > 0.0)
+    {
+        text += &format!(" ±{}", units::percent((summary.max - summary.min) / 2.0 / summary.median));
+    }
+    text + if entry.client_bound { " (c)" } else { "" } + if entry.failed() { " (!)" } else { "" }
+}
+
+/// The headline metrics of a group, with a column for each server that ran any of its cases.
+pub fn group(results: &Results, group: Group) -> Table {
+    let cases = results.group(group).filter(|case| !case.servers.is_empty());
+    let names: Vec<&str> =
+        results.names().filter(|name| cases.clone().any(|case| case.servers.contains_key(*name))).collect();
+    let mut table = Table::new(&["case", "metric"], names.iter().copied().chain(["ratio"]));
+    for case in cases {
+        for &metric in &case.headline {
+            let cells = names.iter().map(|name| cell(case.servers.get(*name), metric));
+            let ratio = ratio(results, case, metric).map_or("-".to_owned(), units::ratio);
+            table
+                .push([case.name.clone(), metric.label().to_owned()].into_iter().chain(cells).chain([ratio]));
+        }
+    }
+    table
+}
+
+fn ratio(results: &Results, case: &CaseResult, metric: Metric) -> Option<f64> {
+    let subject = results.subject()?;
+    let (_, peer) = best(case, metric, results.peers(subject)).filter(|&(_, peer)| peer > 0.0)?;
+    Some(case.median(&subject.name, metric)? / peer)
+}
+
+/// What each server held in the sweep of the rate.
+pub fn open_loop(results: &Results) -> Table {
+    let mut table = Table::new(&["server"], ["highest deliveries/s with p99 under 50 ms", "at any latency"]);
+    for name in results.names() {
+        let points = results
+            .group(Group::Rate)
+            .filter_map(|case| Some((case.workload.as_ref()?, case.servers.get(name)?)));
+        let clean = points.clone().filter(|(_, entry)| !entry.failed());
+        let held = clean
+            .clone()
+            .filter(|(_, entry)| {
+                entry.unsent == 0 && entry.median(Metric::P99Us).is_some_and(|p99| p99 < P99_BOUND_MICROS)
+            })
+            .filter_map(|(workload, _)| Some(workload.rate? as f64 * workload.fan_out()));
+        let reached = clean.filter_map(|(_, entry)| entry.median(Metric::DeliveriesPerSecond));
+        let show = |highest: Option<f64>| highest.map_or("none".to_owned(), units::count);
+        if points.count() > 0 {
+            table.push([name.to_owned(), show(held.reduce(f64::max)), show(reached.reduce(f64::max))]);
+        }
+    }
+    table
+}
+
+/// The median latency that a relay adds to that of Redis alone.
+pub fn relay_hop(results: &Results) -> Table {
+    let mut table = Table::new(&["relay"], ["p50 of redis alone", "through the relay", "added"]);
+    let alone = results.case("pair").and_then(|case| case.median("redis", Metric::P50Us));
+    for (name, entry) in results.case("pair+relay").iter().flat_map(|case| &case.servers) {
+        if let Some((alone, relayed)) = alone.zip(entry.median(Metric::P50Us)) {
+            table
+                .push([name.clone()].into_iter().chain([alone, relayed, relayed - alone].map(units::micros)));
+        }
+    }
+    table
+}
+
+fn entries(results: &Results) -> impl Iterator<Item = (&CaseResult, &str, &Entry)> {
+    results
+        .cases
+        .iter()
+        .flat_map(|case| results.names().filter_map(move |name| Some((case, name, case.servers.get(name)?))))
+}
+
+pub fn failures(results: &Results) -> Table {
+    let mut table = Table::new(&["case", "server", "what happened"], []);
+    for (case, name, entry) in entries(results) {
+        let faults = entry.faults.any().then(|| entry.faults.to_string());
+        for text in faults.into_iter().chain(entry.errors.iter().cloned()) {
+            table.push([case.name.clone(), name.to_owned(), text]);
+        }
+    }
+    table
+}
+
+/// The medians of every run that delivered messages.
+pub fn details(results: &Results) -> Table {
+    use Metric::*;
+    let metrics = [
+        DeliveriesPerSecond,
+        P50Us,
+        P99Us,
+        P999Us,
+        MaxUs,
+        CpuNsPerDelivery,
+        PeakRssBytes,
+        ServerBusy,
+        ClientBusy,
+    ];
+    let mut table = Table::new(&["case", "server"], metrics.map(Metric::label).into_iter().chain(["lost"]));
+    for (case, name, entry) in
+        entries(results).filter(|(.., entry)| entry.median(DeliveriesPerSecond) > Some(0.0))
+    {
+        let cells =
+            metrics.map(|metric| entry.median(metric).map_or("-".to_owned(), |median| metric.show(median)));
+        table.push(
+            [case.name.clone(), name.to_owned()]
+                .into_iter()
+                .chain(cells)
+                .chain([entry.faults.lost.to_string()]),
+        );
+    }
+    table
+}

@@ -1,0 +1,227 @@
+//! Every case of the suite.
+
+use anyhow::{Result, ensure};
+
+use crate::results::Group;
+use crate::results::Metric::{self, *};
+use crate::server::Kind;
+use crate::workload::{Resp, SCENARIOS, Workload};
+
+const GROUPS: [(&str, Group); 6] = [
+    ("scenarios", Group::Scenarios),
+    ("variants", Group::Variants),
+    ("rate", Group::Rate),
+    ("fanout", Group::Fanout),
+    ("payload", Group::Payload),
+    ("costs", Group::Costs),
+];
+const RATES: [u64; 16] = [
+    100, 500, 1_000, 1_500, 2_000, 3_000, 4_000, 6_000, 8_000, 11_000, 15_000, 20_000, 26_000, 33_000,
+    42_000, 55_000,
+];
+const STUCK_BYTES: usize = 256 << 20;
+
+const EVERY_SERVER: &[Kind] = &[Kind::Fanwire, Kind::Redis, Kind::Valkey, Kind::Nats];
+const RESP_SERVERS: &[Kind] = &[Kind::Fanwire, Kind::Redis, Kind::Valkey];
+const BESIDE_REDIS: &[Kind] = &[Kind::Fanwire, Kind::Redis];
+
+/// What is done to a server.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Trial {
+    /// The workload, for the suite's duration.
+    Plain,
+    /// The workload for a number of messages, so that stuck subscribers owe the same on every server.
+    Counted(u64),
+    Tls,
+    /// Publishers use a Redis, and subscribers a fanwire that relays it.
+    Relay,
+    /// As a user who may use only the workload's channels.
+    Acl,
+    /// Beside a client that holds 10,000 patterns of this form, none of which matches.
+    IdlePatterns(&'static str),
+    /// Like `Counted`, and then watches the memory return.
+    StuckMemory(u64),
+    IdleSubscribers,
+    Storm,
+    Subscriptions,
+}
+
+/// How the wire stands in for a server.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wire {
+    Flood,
+    Forward,
+}
+
+pub struct Case {
+    pub name: String,
+    pub group: Group,
+    pub workload: Workload,
+    pub trial: Trial,
+    pub headline: Vec<Metric>,
+    pub kinds: &'static [Kind],
+    pub wire: Option<Wire>,
+}
+
+impl Case {
+    fn new(name: impl Into<String>, group: Group, workload: Workload) -> Self {
+        let (name, headline) = (name.into(), vec![DeliveriesPerSecond]);
+        Self { name, group, workload, trial: Trial::Plain, headline, kinds: EVERY_SERVER, wire: None }
+    }
+
+    fn showing(self, headline: &[Metric]) -> Self {
+        Self { headline: headline.to_vec(), ..self }
+    }
+
+    /// Cases about memory are slow and vary little, so they run in the first round only.
+    pub fn runs_once(&self) -> bool {
+        matches!(self.trial, Trial::StuckMemory(_) | Trial::IdleSubscribers | Trial::Storm)
+    }
+
+    /// Whether the case needs nothing of a server but its address.
+    pub fn works_remotely(&self) -> bool {
+        matches!(self.trial, Trial::Plain | Trial::Counted(_) | Trial::IdlePatterns(_))
+    }
+}
+
+fn named(name: &str) -> Workload {
+    Workload::named(name).expect("the catalog names only scenarios that exist")
+}
+
+fn scenarios() -> impl Iterator<Item = Case> {
+    SCENARIOS.into_iter().chain(["broadcast@2000", "broadcast@50"]).map(|name| {
+        let case = Case::new(name, Group::Scenarios, named(name));
+        match name {
+            "direct" | "patterns" => case,
+            "pair" => Case { wire: Some(Wire::Forward), ..case.showing(&[P50Us]) },
+            "broadcast@50" => Case { wire: Some(Wire::Forward), ..case.showing(&[P99Us]) },
+            "broadcast@2000" => case.showing(&[P99Us]),
+            _ => Case { wire: Some(Wire::Flood), ..case },
+        }
+    })
+}
+
+fn variants() -> [Case; 7] {
+    let variant = |name, workload| Case::new(name, Group::Variants, workload);
+    let broadcast = Workload::BROADCAST;
+    [
+        variant("broadcast+churn", Workload { churn: 10_000, ..broadcast })
+            .showing(&[DeliveriesPerSecond, ChangesPerSecond]),
+        Case {
+            kinds: RESP_SERVERS,
+            ..variant("broadcast+resp3", Workload { resp: Resp::Three, ..broadcast })
+        },
+        Case {
+            kinds: RESP_SERVERS,
+            ..variant("broadcast+mixed", Workload { resp: Resp::Mixed, ..broadcast })
+        },
+        Case { kinds: RESP_SERVERS, trial: Trial::Tls, ..variant("broadcast+tls", Workload::BROADCAST) },
+        Case { kinds: &[Kind::Fanwire], trial: Trial::Relay, ..variant("broadcast+relay", broadcast) },
+        Case { kinds: &[Kind::Fanwire], trial: Trial::Relay, ..variant("pair+relay", named("pair")) }
+            .showing(&[P50Us]),
+        Case {
+            trial: Trial::Counted(2_000),
+            ..variant("large+stuck", Workload { stuck: 20, ..named("large") })
+        }
+        .showing(&[DeliveriesPerSecond, PeakRssBytes]),
+    ]
+}
+
+fn sweeps() -> impl Iterator<Item = Case> {
+    let rates = RATES.map(|rate| {
+        Case::new(format!("rate/{rate}"), Group::Rate, Workload { rate: Some(rate), ..Workload::BROADCAST })
+            .showing(&[P99Us])
+    });
+    let fan_outs = [1, 10, 100, 1_000, 10_000].map(|subscribers| {
+        let base = named(if subscribers > 1_000 { "crowd" } else { "broadcast" });
+        Case::new(format!("fanout/{subscribers}"), Group::Fanout, Workload { subscribers, ..base })
+    });
+    let payloads = [16, 256, 4 << 10, 64 << 10, 1 << 20].map(|payload_bytes: usize| {
+        // About as many bytes in flight as in `large`, which keeps clear of every server's output limit.
+        let window = ((512 << 10) / payload_bytes).clamp(2, 4_096);
+        let workload = Workload { payload_bytes, window, pipeline: window.div_ceil(4), ..named("large") };
+        Case::new(format!("payload/{payload_bytes}"), Group::Payload, workload)
+    });
+    rates.into_iter().chain(fan_outs).chain(payloads)
+}
+
+fn costs() -> [Case; 9] {
+    let cost = |name, workload, trial, headline: &[Metric]| {
+        Case { trial, kinds: BESIDE_REDIS, ..Case::new(name, Group::Costs, workload) }.showing(headline)
+    };
+    let publish = |name, trial| {
+        cost(
+            name,
+            Workload { subscribers: 0, publishers: 4, ..Workload::BROADCAST },
+            trial,
+            &[MessagesPerSecond],
+        )
+    };
+    let stuck = |name, payload_bytes, publishers, pipeline| {
+        let workload = Workload {
+            subscribers: 1,
+            stuck: 200,
+            payload_bytes,
+            publishers,
+            pipeline,
+            ..Workload::BROADCAST
+        };
+        let trial = Trial::StuckMemory((STUCK_BYTES / payload_bytes) as u64);
+        cost(name, workload, trial, &[IdleRssBytes, PeakRssBytes, FinalRssBytes])
+    };
+    [
+        publish("publish", Trial::Plain),
+        publish("publish+prefixes", Trial::IdlePatterns("tenant:N:*")),
+        publish("publish+suffixes", Trial::IdlePatterns("*:N:end")),
+        cost("broadcast+acl", Workload::BROADCAST, Trial::Acl, &[DeliveriesPerSecond]),
+        stuck("stuck/4096", 4_096, 1, 16),
+        stuck("stuck/64", 64, 8, 1),
+        cost("idle", named("crowd"), Trial::IdleSubscribers, &[BytesEach]),
+        cost("storm", named("crowd"), Trial::Storm, &[CpuSeconds, RssGrowthBytes]),
+        cost("subscriptions", named("pair"), Trial::Subscriptions, &[MakeSeconds, DropSeconds, BytesEach]),
+    ]
+}
+
+pub fn group_name(group: Group) -> &'static str {
+    GROUPS.iter().find(|(_, candidate)| *candidate == group).map_or("", |(name, _)| name)
+}
+
+/// The cases that `only` names, by their own name, their group's, or `all`. With none: all but the costs.
+pub fn select(only: &[String]) -> Result<Vec<Case>> {
+    let mut cases: Vec<Case> = scenarios().chain(variants()).chain(sweeps()).chain(costs()).collect();
+    let selects =
+        |word: &str, case: &Case| word == "all" || word == case.name || word == group_name(case.group);
+    for word in only {
+        ensure!(
+            cases.iter().any(|case| selects(word, case)),
+            "there is no case or group {word:?}; see --list"
+        );
+    }
+    cases.retain(|case| match only {
+        [] => case.group != Group::Costs,
+        _ => only.iter().any(|word| selects(word, case)),
+    });
+    Ok(cases)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_case_is_valid_and_has_a_name_of_its_own() {
+        let cases = select(&["all".to_owned()]).unwrap();
+        for case in &cases {
+            case.workload.validate().unwrap();
+            assert_eq!(select(std::slice::from_ref(&case.name)).unwrap().len(), 1, "{}", case.name);
+        }
+    }
+
+    #[test]
+    fn every_target_is_a_headline_of_a_case() {
+        for target in crate::report::TARGETS {
+            let cases = select(&[target.case.to_owned()]).unwrap();
+            assert!(cases[0].headline.contains(&target.metric), "{}", target.case);
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Finds the servers to compare.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{Args, ValueEnum};
+
+use crate::client::{Endpoint, resolve};
+use crate::host::{Cores, Layout, Machine};
+use crate::results::{ServerInfo, WIRE};
+use crate::server::{Kind, Launch};
+
+const PEERS: [Kind; 3] = [Kind::Redis, Kind::Valkey, Kind::Nats];
+
+#[derive(Args)]
+#[command(next_help_heading = "Servers")]
+pub struct ServerArgs {
+    /// Any of fanwire, redis, valkey, nats and wire. NAME:N gives a server N threads and cores
+    /// [default: all that are installed, or with --remote none]
+    #[arg(long, value_name = "NAME[:N],...", value_delimiter = ',')]
+    servers: Vec<String>,
+    /// Also run fanwire with this many workers, and each peer with as many threads if the client
+    /// still has a core of its own
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..))]
+    workers: Vec<u16>,
+    /// A server that is already running, such as redis=10.0.0.5:6379
+    #[arg(long, value_name = "NAME=HOST:PORT")]
+    remote: Vec<String>,
+    /// The user for remote servers
+    #[arg(long, requires = "password")]
+    user: Option<String>,
+    /// The password for remote servers
+    #[arg(long, requires = "remote")]
+    password: Option<String>,
+    /// [default: the fanwire that is built in]
+    #[arg(long, value_name = "PATH")]
+    fanwire_bin: Option<PathBuf>,
+    /// [default: redis-server on PATH]
+    #[arg(long, value_name = "PATH")]
+    redis_bin: Option<PathBuf>,
+    /// [default: valkey-server on PATH]
+    #[arg(long, value_name = "PATH")]
+    valkey_bin: Option<PathBuf>,
+    /// [default: nats-server on PATH]
+    #[arg(long, value_name = "PATH")]
+    nats_bin: Option<PathBuf>,
+    /// Do not pin servers and the client to different cores
+    #[arg(long)]
+    no_pin: bool,
+}
+
+pub enum Source {
+    Local(Launch),
+    Remote(Endpoint),
+}
+
+pub struct Contestant {
+    pub info: ServerInfo,
+    pub source: Source,
+}
+
+pub struct Field {
+    pub contestants: Vec<Contestant>,
+    /// The wire's cores, if it is measured.
+    pub wire: Option<Cores>,
+    /// The server behind a relay: Redis, or Valkey in its place.
+    pub upstream: Option<Launch>,
+    pub layout: Layout,
+}
+
+fn parse_kind(name: &str) -> Result<Kind> {
+    Kind::from_str(name, true)
+        .map_err(|_| anyhow!("there is no server {name:?}; choose fanwire, redis, valkey or nats"))
+}
+
+impl ServerArgs {
+    /// The binary of a kind of server, or None for the built-in fanwire.
+    fn program(&self, kind: Kind) -> Result<Option<PathBuf>> {
+        let name = kind.name();
+        if let Some(given) = self.given(kind) {
+            return which::which(given).map(Some).with_context(|| format!("cannot run {}", given.display()));
+        }
+        if kind == Kind::Fanwire {
+            return Ok(None);
+        }
+        // Debian puts nats-server in sbin, which is not on a user's PATH.
+        let binary = format!("{name}-server");
+        match which::which(&binary).or_else(|_| which::which(format!("/usr/sbin/{binary}"))) {
+            Ok(path) => Ok(Some(path)),
+            Err(_) => bail!(
+                "{binary} is not on PATH; install it (`apt install {binary}`, `brew install {}`) or pass --{name}-bin",
+                if kind == Kind::Nats { &binary } else { name }
+            ),
+        }
+    }
+
+    fn given(&self, kind: Kind) -> Option<&PathBuf> {
+        match kind {
+            Kind::Fanwire => self.fanwire_bin.as_ref(),
+            Kind::Redis => self.redis_bin.as_ref(),
+            Kind::Valkey => self.valkey_bin.as_ref(),
+            Kind::Nats => self.nats_bin.as_ref(),
+        }
+    }
+
+    /// The kinds and thread counts of the servers to start.
+    fn local(&self, cores: usize) -> Result<Vec<(Kind, usize)>> {
+        let mut local = Vec::new();
+        for word in self.servers.iter().filter(|word| *word != WIRE) {
+            let (name, threads) = word.split_once(':').unwrap_or((word, "1"));
+            let threads: std::num::NonZeroU16 =
+                threads.parse().with_context(|| format!("bad threads in {word:?}"))?;
+            local.push((parse_kind(name)?, threads.get().into()));
+        }
+        if self.servers.is_empty() && self.remote.is_empty() {
+            local.push((Kind::Fanwire, 1));
+            for kind in PEERS {
+                match self.program(kind) {
+                    Err(error) if self.given(kind).is_none() => {
+                        eprintln!("leaving out {}: {error}", kind.name())
+                    }
+                    _ => local.push((kind, 1)),
+                }
+            }
+        }
+        // I/O threads spin, so they only hurt on a core that they share with the client.
+        let kinds: Vec<Kind> = local.iter().map(|&(kind, _)| kind).collect();
+        for threads in self.workers.iter().map(|&workers| usize::from(workers)) {
+            let scaled = kinds.iter().filter(|&&kind| kind == Kind::Fanwire || threads < cores);
+            local.extend(scaled.map(|&kind| (kind, threads)));
+        }
+        local.sort_by_key(|&(kind, threads)| (kind as u8, threads));
+        local.dedup();
+        Ok(local)
+    }
+
+    /// Starts or contacts each server once, so that a broken one stops the suite before it begins.
+    pub fn find(&self) -> Result<Field> {
+        let local = self.local(Machine::current().cores)?;
+        let wire =
+            self.servers.iter().any(|word| word == WIRE) || (self.servers.is_empty() && !local.is_empty());
+        let threads_max = local.iter().map(|&(_, threads)| threads).max();
+        let layout = Layout::new(!self.no_pin, threads_max.unwrap_or(usize::from(wire)));
+        let launch = |kind, threads| {
+            anyhow::Ok(Launch::new(kind, self.program(kind)?, threads, layout.server(threads)))
+        };
+
+        let mut contestants = Vec::new();
+        for (kind, threads) in local {
+            let launch = launch(kind, threads)?;
+            let info = ServerInfo {
+                name: if threads == 1 {
+                    kind.name().to_owned()
+                } else {
+                    format!("{}:{threads}", kind.name())
+                },
+                kind,
+                version: launch.start()?.endpoint.connect()?.version()?,
+                threads: Some(threads),
+                cores: launch.cores.clone(),
+                arguments: launch.arguments("PORT", "PORT"),
+            };
+            contestants.push(Contestant { info, source: Source::Local(launch) });
+        }
+        for remote in &self.remote {
+            let contestant = self.contact(remote).with_context(|| format!("cannot use --remote {remote}"))?;
+            ensure!(
+                contestants.iter().all(|other| other.info.name != contestant.info.name),
+                "{remote} is given twice"
+            );
+            contestants.push(contestant);
+        }
+        let upstream = launch(Kind::Redis, 1).or_else(|_| launch(Kind::Valkey, 1)).ok();
+        Ok(Field { contestants, wire: wire.then(|| layout.server(1)), upstream, layout })
+    }
+
+    fn contact(&self, remote: &str) -> Result<Contestant> {
+        let (name, address) = remote.split_once('=').context("expected NAME=HOST:PORT")?;
+        let kind = parse_kind(name)?;
+        let (user, password) = (self.user.clone(), self.password.clone());
+        let endpoint = Endpoint { user, password, ..Endpoint::new(resolve(address)?, kind == Kind::Nats) };
+        endpoint.connect()?.settle()?;
+        let info = ServerInfo {
+            name: format!("{}@{}", kind.name(), endpoint.address),
+            kind,
+            // A user may be allowed to publish and subscribe, but not to ask for INFO.
+            version: endpoint.connect()?.version().unwrap_or_else(|_| "unknown".to_owned()),
+            threads: None,
+            cores: Cores::default(),
+            arguments: Vec::new(),
+        };
+        Ok(Contestant { info, source: Source::Remote(endpoint) })
+    }
+}

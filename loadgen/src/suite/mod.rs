@@ -1,0 +1,231 @@
+//! `compare`: every case on every server, in interleaved rounds.
+
+mod catalog;
+mod contestants;
+mod costs;
+mod latency_log;
+mod trial;
+pub mod wire;
+
+use std::collections::HashSet;
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use self::catalog::{Case, Trial};
+use self::contestants::{Contestant, Field, ServerArgs, Source};
+use self::latency_log::LatencyLog;
+use self::trial::Sample;
+use crate::engine::{Length, Options, Verify};
+use crate::host::{Cores, Machine};
+use crate::results::{self, CaseResult, Entry, Group, Metric, Results, Settings, WIRE};
+use crate::target::{duration, positive_duration};
+use crate::{FORMAT_VERSION, Verdict, report};
+
+/// A server's sweep of the rate ends once it delivers less than this share of what is offered.
+const KEPT_UP_SHARE: f64 = 0.8;
+
+#[derive(Args)]
+pub struct CompareArgs {
+    /// Cases or groups (scenarios, variants, rate, fanout, payload, costs, all) [default: all but costs]
+    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
+    only: Vec<String>,
+    /// List the cases and exit
+    #[arg(long)]
+    list: bool,
+    /// One short round
+    #[arg(long)]
+    quick: bool,
+    /// Rounds of each case [default: 3, or 1 with --quick]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: Option<u16>,
+    /// How long each case publishes; a point of a sweep takes half [default: 2s, or 600ms with --quick]
+    #[arg(long, value_name = "TIME", value_parser = positive_duration)]
+    duration: Option<Duration>,
+    /// How long each case publishes before it measures [default: a fifth of the duration]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    warmup: Option<Duration>,
+    /// Where the results, the latency log and the report go
+    #[arg(long, value_name = "DIR", default_value = "loadgen-results")]
+    output: PathBuf,
+    #[command(flatten)]
+    servers: ServerArgs,
+}
+
+#[derive(Clone, Copy)]
+enum Runner<'a> {
+    Server(&'a Contestant),
+    Wire(catalog::Wire, &'a Cores),
+}
+
+impl<'a> Runner<'a> {
+    fn name(self) -> &'a str {
+        match self {
+            Self::Server(contestant) => &contestant.info.name,
+            Self::Wire(..) => WIRE,
+        }
+    }
+}
+
+/// One round of one case on one server.
+struct Step<'a> {
+    round: usize,
+    case_index: usize,
+    runner: Runner<'a>,
+}
+
+pub fn compare(args: &CompareArgs) -> Result<Verdict> {
+    if args.list {
+        for case in catalog::select(&["all".to_owned()])? {
+            writeln!(std::io::stdout(), "{:<11}{}", catalog::group_name(case.group), case.name)?;
+        }
+        return Ok(Verdict::Passed);
+    }
+    let mut cases = catalog::select(&args.only)?;
+    let machine = Machine::current();
+    let field = args.servers.find()?;
+    cases.retain(|case| {
+        let runs = !runners(case, &field).is_empty();
+        if !runs {
+            let needs = if case.trial == Trial::Relay { " with Redis or Valkey installed" } else { "" };
+            let kinds: Vec<&str> = case.kinds.iter().map(|kind| kind.name()).collect();
+            let place = if case.works_remotely() { "" } else { "a local " };
+            eprintln!("leaving out {}: it needs {place}{}{needs}", case.name, kinds.join(" or "));
+        }
+        runs
+    });
+    ensure!(!cases.is_empty(), "none of the chosen cases runs on the chosen servers");
+
+    let duration = args.duration.unwrap_or(Duration::from_millis(if args.quick { 600 } else { 2_000 }));
+    let warmup = args.warmup.unwrap_or(duration / 5);
+    let mut results = Results {
+        format: results::FORMAT.to_owned(),
+        version: FORMAT_VERSION,
+        started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
+        complete: false,
+        machine,
+        settings: Settings {
+            loadgen_version: env!("CARGO_PKG_VERSION").to_owned(),
+            debug_build: cfg!(debug_assertions),
+            rounds: args.rounds.map_or(if args.quick { 1 } else { 3 }, usize::from),
+            seconds: duration.as_secs_f64(),
+            warmup_seconds: warmup.as_secs_f64(),
+            client_cores: field.layout.client(),
+            client_threads: field.layout.client_threads(),
+        },
+        servers: field.contestants.iter().map(|contestant| contestant.info.clone()).collect(),
+        cases: cases.iter().map(empty_result).collect(),
+    };
+    std::fs::create_dir_all(&args.output)
+        .with_context(|| format!("cannot create {}", args.output.display()))?;
+    let results_path = args.output.join("results.json");
+    let mut latency_log = LatencyLog::create(&args.output.join("latency.hlog"))?;
+    field.layout.client().pin()?;
+
+    let steps = plan(&cases, &field, results.settings.rounds);
+    let mut saturated = HashSet::new();
+    for (number, &Step { round, case_index, runner }) in steps.iter().enumerate() {
+        let (case, name) = (&cases[case_index], runner.name());
+        if case.group == Group::Rate && saturated.contains(&(round, name)) {
+            continue;
+        }
+        eprint!("[{:>3}/{}] round {} {:<17} {name:<10} ", number + 1, steps.len(), round + 1, case.name);
+        let share = if matches!(case.group, Group::Rate | Group::Fanout | Group::Payload) { 2 } else { 1 };
+        let (length, threads) = (Length::Time(duration / share), results.settings.client_threads);
+        let options = Options { warmup: warmup / share, length, threads, verify: Verify::Auto };
+        let start = Instant::now();
+        let sample = match runner {
+            Runner::Server(contestant) => {
+                trial::run(case, &contestant.source, field.upstream.as_ref(), options)
+            }
+            Runner::Wire(wire, cores) => wire::measure(wire, &case.workload, cores, options),
+        };
+        eprintln!("{}", progress_line(case, &sample));
+        if case.group == Group::Rate && !sample.as_ref().is_ok_and(|sample| kept_up(case, sample)) {
+            saturated.insert((round, name));
+        }
+        if let Ok(Sample { histogram: Some(histogram), .. }) = &sample {
+            latency_log.add(&case.name, name, start.elapsed(), histogram)?;
+        }
+        record(results.cases[case_index].servers.entry(name.to_owned()).or_default(), sample);
+        results.save(&results_path)?;
+    }
+    results.complete = true;
+    results.save(&results_path)?;
+    report::publish(&results, &args.output)?;
+
+    // The sweep of the rate overloads servers on purpose, and they may answer by closing subscribers.
+    let failed = results.cases.iter().any(|case| {
+        case.servers.values().any(|entry| match case.group {
+            Group::Rate => entry.faults.duplicated + entry.faults.reordered > 0,
+            _ => entry.failed(),
+        })
+    });
+    Ok(if failed { Verdict::Failed } else { Verdict::Passed })
+}
+
+fn empty_result(case: &Case) -> CaseResult {
+    let workload = (case.trial != Trial::Subscriptions).then(|| case.workload.clone());
+    let (name, headline) = (case.name.clone(), case.headline.clone());
+    CaseResult { name, group: case.group, workload, headline, servers: Default::default() }
+}
+
+fn runners<'a>(case: &Case, field: &'a Field) -> Vec<Runner<'a>> {
+    let fits = |contestant: &&Contestant| {
+        case.kinds.contains(&contestant.info.kind)
+            && (case.works_remotely() || matches!(contestant.source, Source::Local(_)))
+            && (case.trial != Trial::Relay || field.upstream.is_some())
+    };
+    let wire = case.wire.zip(field.wire.as_ref()).map(|(wire, cores)| Runner::Wire(wire, cores));
+    field.contestants.iter().filter(fits).map(Runner::Server).chain(wire).collect()
+}
+
+/// Servers run a case one after another, and take turns to go first, so that drift hits all alike.
+fn plan<'a>(cases: &[Case], field: &'a Field, rounds: usize) -> Vec<Step<'a>> {
+    let mut steps = Vec::new();
+    for round in 0..rounds {
+        for (case_index, case) in cases.iter().enumerate().filter(|(_, case)| round == 0 || !case.runs_once())
+        {
+            let mut runners = runners(case, field);
+            let first = round % runners.len();
+            runners.rotate_left(first);
+            steps.extend(runners.into_iter().map(|runner| Step { round, case_index, runner }));
+        }
+    }
+    steps
+}
+
+fn kept_up(case: &Case, sample: &Sample) -> bool {
+    let offered = case.workload.rate.unwrap_or(0) as f64;
+    !sample.faults.any() && sample.get(Metric::MessagesPerSecond) >= Some(offered * KEPT_UP_SHARE)
+}
+
+fn progress_line(case: &Case, sample: &Result<Sample>) -> String {
+    let sample = match sample {
+        Ok(sample) => sample,
+        Err(error) => return format!("ERROR: {error:#}"),
+    };
+    let show = |&metric: &Metric| Some(format!("{} {}", metric.label(), metric.show(sample.get(metric)?)));
+    let mut parts: Vec<String> =
+        case.headline.iter().chain(&[Metric::ServerBusy, Metric::ClientBusy]).filter_map(show).collect();
+    parts.extend(sample.faults.any().then(|| sample.faults.to_string()));
+    parts.join(", ")
+}
+
+fn record(entry: &mut Entry, sample: Result<Sample>) {
+    match sample {
+        Ok(sample) => {
+            sample
+                .metrics
+                .iter()
+                .for_each(|&(metric, value)| entry.metrics.entry(metric).or_default().add(value));
+            entry.faults += sample.faults;
+            entry.unsent += sample.unsent;
+            entry.client_bound |= sample.client_bound;
+        }
+        Err(error) => entry.errors.push(format!("{error:#}")),
+    }
+}
