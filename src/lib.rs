@@ -3,6 +3,21 @@
 #![deny(unsafe_code)]
 
 mod access;
+mod broker;
+pub mod cli;
+mod client;
+mod clock;
+mod commands;
+mod delivery;
+mod log;
+mod memory;
+mod process;
 mod protocol;
 mod routing;
+mod server;
+mod session;
 mod settings;
+mod stats;
+mod sync;
+mod throttle;
+mod tls;

@@ -8,6 +8,8 @@ use super::frame::{put_bulk, put_header};
 pub struct Replies {
     pub bytes: Vec<u8>,
     pub protocol: Protocol,
+    /// While set, replies are discarded, as `CLIENT REPLY` asks.
+    pub muted: bool,
 }
 
 impl Replies {
@@ -16,36 +18,29 @@ impl Replies {
     }
 
     pub fn simple(&mut self, text: &str) {
-        self.bytes.push(b'+');
-        self.bytes.extend_from_slice(text.as_bytes());
-        self.bytes.extend_from_slice(b"\r\n");
+        self.raw(&[b"+", text.as_bytes(), b"\r\n"]);
     }
 
     /// `text` starts with the error's code. Line breaks become spaces, so that a client's text
     /// cannot forge a reply.
     pub fn error(&mut self, text: impl AsRef<[u8]>) {
-        self.bytes.push(b'-');
-        self.bytes.extend(
-            text.as_ref().iter().map(|&byte| if matches!(byte, b'\r' | b'\n') { b' ' } else { byte }),
-        );
-        self.bytes.extend_from_slice(b"\r\n");
+        let one_line = |&byte| if matches!(byte, b'\r' | b'\n') { b' ' } else { byte };
+        self.raw(&[b"-", &text.as_ref().iter().map(one_line).collect::<Vec<u8>>(), b"\r\n"]);
     }
 
+    #[inline]
     pub fn integer(&mut self, value: impl itoa::Integer) {
-        self.bytes.push(b':');
-        self.bytes.extend_from_slice(itoa::Buffer::new().format(value).as_bytes());
-        self.bytes.extend_from_slice(b"\r\n");
+        self.raw(&[b":", itoa::Buffer::new().format(value).as_bytes(), b"\r\n"]);
     }
 
     pub fn bulk(&mut self, value: impl AsRef<[u8]>) {
-        put_bulk(&mut self.bytes, value.as_ref());
+        if !self.muted {
+            put_bulk(&mut self.bytes, value.as_ref());
+        }
     }
 
     pub fn null(&mut self) {
-        self.bytes.extend_from_slice(match self.protocol {
-            Protocol::Resp2 => b"$-1\r\n",
-            Protocol::Resp3 => b"_\r\n",
-        });
+        self.raw(&[if self.protocol == Protocol::Resp2 { b"$-1\r\n" } else { b"_\r\n" }]);
     }
 
     pub fn bulk_or_null(&mut self, value: Option<&[u8]>) {
@@ -61,20 +56,18 @@ impl Replies {
         if self.protocol == Protocol::Resp2 {
             return self.bulk(text);
         }
-        put_header(&mut self.bytes, b'=', text.len() + 4);
-        for part in [b"txt:", text, b"\r\n"] {
-            self.bytes.extend_from_slice(part);
-        }
+        self.header(b'=', text.len() + 4);
+        self.raw(&[b"txt:", text, b"\r\n"]);
     }
 
     pub fn array(&mut self, len: usize) {
-        put_header(&mut self.bytes, b'*', len);
+        self.header(b'*', len);
     }
 
     pub fn map(&mut self, pairs: usize) {
         match self.protocol {
             Protocol::Resp2 => self.array(pairs * 2),
-            Protocol::Resp3 => put_header(&mut self.bytes, b'%', pairs),
+            Protocol::Resp3 => self.header(b'%', pairs),
         }
     }
 
@@ -82,11 +75,30 @@ impl Replies {
         self.resp3_or_array(b'~', len);
     }
 
-    pub fn push(&mut self, len: usize) {
-        self.resp3_or_array(b'>', len);
+    /// Confirms a change of subscription. Like a message, it is never muted.
+    pub fn confirmation(&mut self, command: &str, name: Option<&[u8]>, count: usize) {
+        let muted = std::mem::take(&mut self.muted);
+        self.resp3_or_array(b'>', 3);
+        self.bulk(command);
+        self.bulk_or_null(name);
+        self.integer(count);
+        self.muted = muted;
     }
 
     fn resp3_or_array(&mut self, marker: u8, len: usize) {
-        put_header(&mut self.bytes, if self.protocol == Protocol::Resp3 { marker } else { b'*' }, len);
+        self.header(if self.protocol == Protocol::Resp3 { marker } else { b'*' }, len);
+    }
+
+    fn header(&mut self, marker: u8, len: usize) {
+        if !self.muted {
+            put_header(&mut self.bytes, marker, len);
+        }
+    }
+
+    #[inline]
+    fn raw(&mut self, parts: &[&[u8]]) {
+        if !self.muted {
+            parts.iter().for_each(|part| self.bytes.extend_from_slice(part));
+        }
     }
 }

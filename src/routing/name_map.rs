@@ -4,7 +4,6 @@
 //! as plain bytes, and the few branches above it. General persistent maps allocate for each entry,
 //! which costs more time and memory than Redis spends on a subscription.
 
-use std::ops::ControlFlow;
 use std::sync::{Arc, LazyLock};
 
 use super::{Name, Remaining, Slot, Subscribers};
@@ -89,20 +88,13 @@ impl NameMap {
         remaining
     }
 
-    /// Visits the entries, in no particular order, until `visit` breaks.
+    /// Visits the entries, in no particular order, until `visit` fails.
     #[inline]
-    pub fn try_for_each<'a, B>(
+    pub fn try_for_each<'a, E>(
         &'a self,
-        visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> ControlFlow<B>,
-    ) -> ControlFlow<B> {
+        visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> Result<(), E>,
+    ) -> Result<(), E> {
         walk(&self.root, visit)
-    }
-
-    pub fn for_each_name<'a>(&'a self, mut visit: impl FnMut(&'a Name)) {
-        let ControlFlow::Continue(()) = self.try_for_each::<std::convert::Infallible>(&mut |name, _| {
-            visit(name);
-            ControlFlow::Continue(())
-        });
     }
 }
 
@@ -161,12 +153,12 @@ fn leave(link: &mut Link, shift: u32, hash: u64, name: &[u8], slot: Slot) -> Rem
     remaining
 }
 
-fn walk<'a, B>(
+fn walk<'a, E>(
     link: &'a Link,
-    visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> ControlFlow<B>,
-) -> ControlFlow<B> {
+    visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> Result<(), E>,
+) -> Result<(), E> {
     match link.as_deref() {
-        None => ControlFlow::Continue(()),
+        None => Ok(()),
         Some(Node::Bucket(entries)) => {
             entries.iter().try_for_each(|entry| visit(&entry.name, &entry.subscribers))
         }
@@ -193,7 +185,10 @@ mod tests {
 
         assert!(names.iter().all(|name| snapshot.get(name).unwrap().is_same(&Subscribers::One(first))));
         let mut listed = 0;
-        snapshot.for_each_name(|_| listed += 1);
+        let Ok(()) = snapshot.try_for_each::<std::convert::Infallible>(&mut |_, _| {
+            listed += 1;
+            Ok(())
+        });
         assert_eq!((listed, snapshot.len()), (5000, 5000));
     }
 }

@@ -5,7 +5,6 @@
 //! prefix hangs in a second trie, by its literal suffix read backwards. Those with neither hang at
 //! the first trie's root, where every lookup tries them.
 
-use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::glob::{self, Effort, Exhausted};
@@ -48,11 +47,6 @@ fn key_of(pattern: &[u8]) -> (Side, Vec<u8>) {
 impl PatternIndex {
     pub fn len(&self) -> usize {
         self.len
-    }
-
-    /// Whether both are one snapshot.
-    pub fn is_same(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.by_prefix, &other.by_prefix) && Arc::ptr_eq(&self.by_suffix, &other.by_suffix)
     }
 
     /// The subscribers of exactly this pattern.
@@ -107,15 +101,12 @@ impl PatternIndex {
             if node.patterns.is_empty() {
                 return Ok(());
             }
-            let walk = node.patterns.try_for_each(&mut |pattern, subscribers| {
-                match glob::matches_after(known, pattern, channel, effort) {
-                    Ok(true) => visit(pattern, subscribers),
-                    Ok(false) => {}
-                    Err(exhausted) => return ControlFlow::Break(exhausted),
+            node.patterns.try_for_each(&mut |pattern, subscribers| {
+                if glob::matches_after(known, pattern, channel, effort)? {
+                    visit(pattern, subscribers);
                 }
-                ControlFlow::Continue(())
-            });
-            walk.break_value().map_or(Ok(()), Err)
+                Ok(())
+            })
         };
         self.by_prefix.follow(channel.iter().copied(), &mut try_patterns)?;
         self.by_suffix.follow(channel.iter().rev().copied(), |node, _| try_patterns(node, 0))

@@ -1,0 +1,22 @@
+//! Keeps long computations from stalling the other connections of a worker.
+
+use tokio::runtime::{Handle, RuntimeFlavor};
+
+/// Runs `work` on this thread, after passing the thread's other tasks to another one.
+pub fn off_worker<R>(work: impl FnOnce() -> R) -> R {
+    match Handle::try_current() {
+        Ok(runtime) if runtime.runtime_flavor() == RuntimeFlavor::MultiThread => {
+            tokio::task::block_in_place(work)
+        }
+        _ => work(),
+    }
+}
+
+/// Items of about a microsecond each that a worker handles without passing its tasks on.
+const ITEMS_ON_WORKER_MAX: usize = 2048;
+
+/// [`off_worker`], if there are so many items that it is worth its cost.
+#[inline]
+pub fn off_worker_if_many<R>(items: usize, work: impl FnOnce() -> R) -> R {
+    if items > ITEMS_ON_WORKER_MAX { off_worker(work) } else { work() }
+}

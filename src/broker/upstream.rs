@@ -1,0 +1,127 @@
+//! All that the broker knows of an upstream, and what an upstream may ask of the broker.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use bytes::Bytes;
+
+use super::Hub;
+use crate::client::CloseReason;
+use crate::delivery::LOST_CHANNEL;
+use crate::log::Frames;
+use crate::protocol::frame::{Frame, Via};
+use crate::routing::{Kind, Name};
+
+pub type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
+
+/// The text of an error reply, with its code.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal(pub String);
+
+/// A message on its way to the upstream.
+#[derive(Clone, Debug)]
+pub struct Outgoing {
+    pub kind: Kind,
+    pub channel: Bytes,
+    pub payload: Bytes,
+}
+
+/// Keeps names subscribed at the upstream until it is dropped.
+pub struct Hold {
+    /// [`Hub::gaps`] when the upstream confirmed the names. A later gap makes the hold worthless.
+    pub gaps_before: u64,
+    #[expect(dead_code, reason = "only its drop matters")]
+    pub guard: Box<dyn Send + Sync>,
+}
+
+#[derive(Clone, Debug)]
+pub struct LinkStatus {
+    pub kind: &'static str,
+    /// Without credentials.
+    pub address: String,
+    pub up: bool,
+    pub reconnects: u64,
+    pub subscriptions: usize,
+    pub messages_in: u64,
+    pub messages_out: u64,
+}
+
+pub trait Upstream: Send + Sync {
+    /// Resolves once the upstream has confirmed all these names. The broker then adds its routes
+    /// and drops the hold.
+    fn hold(&self, names: Vec<(Kind, Name)>) -> Pending<Result<Hold, Refusal>>;
+
+    /// Gives one result for each message, once the upstream has taken them. `atomic` batches come
+    /// from `EXEC` and `MPUBLISH`.
+    fn forward(&self, messages: Vec<Outgoing>, atomic: bool) -> Pending<Vec<Result<(), Refusal>>>;
+
+    /// The last local subscriber left. This is called under the control lock, after the routes
+    /// show it, and must not call back.
+    fn vacated(&self, kind: Kind, name: &Name);
+
+    fn status(&self) -> LinkStatus;
+}
+
+/// A message from the upstream, for the subscribers of exactly `name`.
+#[derive(Clone, Copy, Debug)]
+pub struct Relayed<'a> {
+    pub kind: Kind,
+    pub name: &'a [u8],
+    pub channel: &'a [u8],
+    pub payload: &'a [u8],
+}
+
+impl Hub {
+    pub fn set_upstream(&self, upstream: Arc<dyn Upstream>) {
+        assert!(self.upstream.set(upstream).is_ok(), "a broker has one upstream");
+    }
+
+    #[inline]
+    pub fn upstream(&self) -> Option<&dyn Upstream> {
+        self.upstream.get().map(|upstream| &**upstream)
+    }
+
+    pub fn deliver_relayed(&self, messages: &[Relayed<'_>]) {
+        let lanes = self.append_relayed(messages, |snapshot, entry, message| {
+            let Relayed { kind, name, channel, payload } = *message;
+            let Some(to) = snapshot.routes.get(kind, name).filter(|_| !super::is_reserved(channel)) else {
+                return 0;
+            };
+            let via = match kind {
+                Kind::Channel => Via::Channel,
+                Kind::Pattern => Via::Pattern(name),
+                Kind::Shard => Via::Shard,
+            };
+            entry.message(to, Frame { via, channel, payload }, &self.meter);
+            to.count()
+        });
+        self.deliver(lanes);
+    }
+
+    pub fn has_subscribers(&self, kind: Kind, name: &[u8]) -> bool {
+        self.log.snapshot().routes.get(kind, name).is_some()
+    }
+
+    /// Messages may have been lost on the way from the upstream. Tells the subscribers that listen
+    /// for that, and closes the others.
+    pub fn announce_gap(&self) {
+        super::off_worker(|| {
+            let mut change = self.begin_change();
+            self.gaps.fetch_add(1, Ordering::AcqRel);
+            let listeners = change.routes().get(Kind::Channel, LOST_CHANNEL).cloned();
+            if let Some(listeners) = &listeners {
+                change.entry().run(listeners, Frames::UnknownLoss);
+            }
+            change.close_subscribers(CloseReason::UpstreamGap, |member| {
+                !listeners.as_ref().is_some_and(|listeners| listeners.contains(member.slot))
+            });
+            self.deliver(change.finish());
+        });
+    }
+
+    /// How many gaps have been announced.
+    pub fn gaps(&self) -> u64 {
+        self.gaps.load(Ordering::Acquire)
+    }
+}

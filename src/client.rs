@@ -1,0 +1,263 @@
+//! What the rest of the server can see of one connection, and how it tells it to close.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+
+use atomic_waker::AtomicWaker;
+use parking_lot::Mutex;
+
+use crate::clock::Moment;
+use crate::protocol::Protocol;
+use crate::routing::{Kind, Name};
+
+pub type ClientId = u64;
+
+/// Where a client connects from.
+#[derive(Clone, Debug)]
+pub enum Origin {
+    Tcp { peer: SocketAddr, local: SocketAddr, fd: i32 },
+    Unix { path: Arc<str>, fd: i32 },
+    InProcess,
+}
+
+impl Origin {
+    /// The client's end, as `CLIENT LIST` gives it.
+    pub fn address(&self) -> String {
+        match self {
+            Self::Tcp { peer, .. } => peer.to_string(),
+            Self::Unix { path, .. } => format!("{path}:0"),
+            Self::InProcess => "in-process:0".to_owned(),
+        }
+    }
+
+    /// The server's end, as `CLIENT LIST` gives it.
+    pub fn local_address(&self) -> String {
+        match self {
+            Self::Tcp { local, .. } => local.to_string(),
+            _ => self.address(),
+        }
+    }
+}
+
+/// Why a connection ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CloseReason {
+    /// The client sent `QUIT` or closed its end.
+    Left,
+    /// The socket or the TLS session broke.
+    Broken,
+    ProtocolError,
+    Killed,
+    Revoked,
+    IdleTimeout,
+    HandshakeTimeout,
+    OutputHardLimit,
+    OutputSoftLimit,
+    MemoryLimit,
+    UpstreamGap,
+    Shutdown,
+}
+
+impl CloseReason {
+    pub const ALL: [Self; 12] = [
+        Self::Left,
+        Self::Broken,
+        Self::ProtocolError,
+        Self::Killed,
+        Self::Revoked,
+        Self::IdleTimeout,
+        Self::HandshakeTimeout,
+        Self::OutputHardLimit,
+        Self::OutputSoftLimit,
+        Self::MemoryLimit,
+        Self::UpstreamGap,
+        Self::Shutdown,
+    ];
+
+    /// The word for it in logs and metrics.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Left => "left",
+            Self::Broken => "broken",
+            Self::ProtocolError => "protocol_error",
+            Self::Killed => "killed",
+            Self::Revoked => "revoked",
+            Self::IdleTimeout => "idle_timeout",
+            Self::HandshakeTimeout => "handshake_timeout",
+            Self::OutputHardLimit => "output_hard_limit",
+            Self::OutputSoftLimit => "output_soft_limit",
+            Self::MemoryLimit => "maxmemory_clients",
+            Self::UpstreamGap => "upstream_gap",
+            Self::Shutdown => "shutdown",
+        }
+    }
+}
+
+/// What a client has said about itself, and chosen.
+#[derive(Clone, Debug, Default)]
+pub struct Identity {
+    pub user: Name,
+    pub name: Name,
+    pub library_name: Name,
+    pub library_version: Name,
+    pub database: u32,
+    pub protocol: Protocol,
+}
+
+/// A figure that one task at a time writes and anybody reads.
+#[derive(Debug, Default)]
+pub struct Gauge(AtomicUsize);
+
+impl Gauge {
+    #[inline]
+    pub fn get(&self) -> usize {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub fn set(&self, value: usize) {
+        self.0.store(value, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn add(&self, amount: usize) {
+        self.set(self.get().wrapping_add(amount));
+    }
+}
+
+/// Figures that the connection's own task writes.
+#[derive(Debug, Default)]
+pub struct Activity {
+    last_active: AtomicU64,
+    /// One more than the index of the latest command in the table, or 0 before the first.
+    pub last_command: Gauge,
+    pub commands: Gauge,
+    pub bytes_in: Gauge,
+    pub bytes_out: Gauge,
+    /// Received bytes that are not a whole request yet, and the memory that holds them.
+    pub input_bytes: Gauge,
+    pub input_capacity: Gauge,
+    /// Unsent replies of a connection that writes its own.
+    pub reply_bytes: Gauge,
+    /// One more than the commands queued by `MULTI`, or 0 outside it.
+    pub multi_commands: Gauge,
+    pub multi_bytes: Gauge,
+}
+
+impl Activity {
+    pub fn touch(&self, now: Moment) {
+        self.last_active.store(now.0, Ordering::Relaxed);
+    }
+
+    pub fn last_active(&self) -> Moment {
+        Moment(self.last_active.load(Ordering::Relaxed))
+    }
+}
+
+#[derive(Debug)]
+pub struct Client {
+    pub id: ClientId,
+    pub origin: Origin,
+    pub connected: Moment,
+    pub identity: Mutex<Identity>,
+    pub activity: Activity,
+    /// By [`Kind`]. Written under the control lock.
+    pub subscriptions: [Gauge; 3],
+    /// Unsent bytes while the socket does not keep up, else 0. Written by the lane.
+    pub backlog_bytes: Gauge,
+    /// Written by the lane.
+    pub bytes_delivered: Gauge,
+    closed: OnceLock<Closure>,
+    released: AtomicBool,
+    task: AtomicWaker,
+}
+
+/// Why a client was closed, and how much it held at that moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Closure {
+    pub reason: CloseReason,
+    pub held_bytes: usize,
+}
+
+impl Client {
+    pub fn new(id: ClientId, origin: Origin, user: Name) -> Self {
+        let connected = Moment::now();
+        let activity = Activity::default();
+        activity.touch(connected);
+        Self {
+            id,
+            origin,
+            connected,
+            identity: Mutex::new(Identity { user, ..Identity::default() }),
+            activity,
+            subscriptions: Default::default(),
+            backlog_bytes: Gauge::default(),
+            bytes_delivered: Gauge::default(),
+            closed: OnceLock::new(),
+            released: AtomicBool::new(false),
+            task: AtomicWaker::new(),
+        }
+    }
+
+    pub fn subscriptions_of(&self, kind: Kind) -> usize {
+        self.subscriptions[kind as usize].get()
+    }
+
+    #[inline]
+    pub fn subscription_count(&self) -> usize {
+        self.subscriptions.iter().map(Gauge::get).sum()
+    }
+
+    pub fn output_bytes(&self) -> usize {
+        self.activity.reply_bytes.get() + self.backlog_bytes.get()
+    }
+
+    /// All that the client holds in buffers, as if it shared nothing.
+    pub fn held_bytes(&self) -> usize {
+        self.activity.input_capacity.get() + self.activity.multi_bytes.get() + self.output_bytes()
+    }
+
+    /// Tells the connection's task to close it at once. The first reason stands.
+    pub fn close(&self, reason: CloseReason) {
+        let _ = self.closed.set(Closure { reason, held_bytes: self.held_bytes() });
+        self.wake();
+    }
+
+    #[inline]
+    pub fn closure(&self) -> Option<Closure> {
+        self.closed.get().copied()
+    }
+
+    /// Says that the lane has let go of the connection.
+    pub fn release(&self) {
+        self.released.store(true, Ordering::Release);
+        self.wake();
+    }
+
+    pub fn is_released(&self) -> bool {
+        self.released.load(Ordering::Acquire)
+    }
+
+    /// Makes the connection's task look at its state again.
+    pub fn wake(&self) {
+        self.task.wake();
+    }
+
+    /// Must come before the checks whose change should wake the task.
+    #[inline]
+    pub fn register(&self, waker: &Waker) {
+        self.task.register(waker);
+    }
+}
+
+/// Names a client in a log line. Its own text is escaped.
+impl fmt::Display for Client {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Identity { name, user, .. } = self.identity.lock().clone();
+        let (name, user) = (name.escape_ascii(), user.escape_ascii());
+        write!(formatter, "id={} addr={} name={name} user={user}", self.id, self.origin.address())
+    }
+}

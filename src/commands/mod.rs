@@ -1,0 +1,16 @@
+//! The commands: one table, and a handler for each row.
+
+mod client;
+mod client_list;
+mod command;
+mod connection;
+mod info;
+mod publish;
+mod pubsub;
+mod row;
+mod subscribe;
+mod table;
+mod transaction;
+
+pub use row::{Action, Command, Error, Flags, Reply};
+pub use table::{Found, Row, find};

@@ -1,0 +1,80 @@
+//! `PUBSUB`. Each subcommand reads one snapshot of the routes, so its figures are exact.
+
+use super::Action::Run;
+use super::{Command, Error, Reply};
+use crate::access::Categories as In;
+use crate::broker::{off_worker, off_worker_if_many};
+use crate::routing::glob::{self, Effort, Exhausted};
+use crate::routing::{Kind, Name, NameMap};
+use crate::session::Turn;
+
+const READING: &[In] = &[In::PUBSUB, In::SLOW];
+
+pub const SUBCOMMANDS: &[Command] = &[
+    Command::new("pubsub|channels", -2, Run(|turn, args| list(turn, Kind::Channel, args)), READING)
+        .doc("[pattern]", "Lists the channels that have subscribers."),
+    Command::new("pubsub|numsub", -2, Run(|turn, args| count(turn, Kind::Channel, args)), READING)
+        .doc("[channel [channel ...]]", "Counts the subscribers of channels, leaving out patterns."),
+    Command::new("pubsub|numpat", 2, Run(count_patterns), READING).doc("", "Counts the distinct patterns."),
+    Command::new("pubsub|shardchannels", -2, Run(|turn, args| list(turn, Kind::Shard, args)), READING)
+        .doc("[pattern]", "Lists the shard channels that have subscribers."),
+    Command::new("pubsub|shardnumsub", -2, Run(|turn, args| count(turn, Kind::Shard, args)), READING)
+        .doc("[shardchannel [shardchannel ...]]", "Counts the subscribers of shard channels."),
+    Command::help("pubsub|help", &[In::SLOW]),
+];
+
+/// A listing that takes more than this, about a millisecond, starts again off the worker.
+const WORKER_EFFORT: Effort = Effort::steps(300_000);
+const NAME_EFFORT: usize = 20;
+
+fn list(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
+    if args.len() > 3 {
+        return Err(Error::subcommand_syntax(args));
+    }
+    let routes = turn.routes();
+    let map = if kind == Kind::Shard { &routes.shards } else { &routes.channels };
+    let replies = turn.replies();
+    let mut answer = |effort| {
+        let names = matching(map, args.get(2).copied(), effort)?;
+        replies.array(names.len());
+        names.iter().for_each(|name| replies.bulk(&***name));
+        Ok(())
+    };
+    answer(WORKER_EFFORT)
+        .or_else(|Exhausted| off_worker(|| answer(Effort::UNLIMITED)))
+        .map_err(|_| Error::syntax())
+}
+
+fn matching<'a>(
+    map: &'a NameMap,
+    pattern: Option<&[u8]>,
+    mut effort: Effort,
+) -> Result<Vec<&'a Name>, Exhausted> {
+    let mut names = Vec::new();
+    map.try_for_each(&mut |name, _| {
+        effort.spend(NAME_EFFORT + name.len())?;
+        if pattern.map_or(Ok(true), |pattern| glob::matches_after(0, pattern, name, &mut effort))? {
+            names.push(name);
+        }
+        Ok(())
+    })?;
+    Ok(names)
+}
+
+fn count(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
+    let (routes, names, replies) = (turn.routes(), &args[2..], turn.replies());
+    replies.array(names.len() * 2);
+    off_worker_if_many(names.len() / 8, || {
+        for name in names {
+            replies.bulk(name);
+            replies.integer(routes.get(kind, name).map_or(0, |list| list.count()));
+        }
+    });
+    Ok(())
+}
+
+fn count_patterns(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
+    let count = turn.routes().patterns.len();
+    turn.replies().integer(count);
+    Ok(())
+}

@@ -1,0 +1,160 @@
+//! What a row of the command table holds.
+
+use crate::access::Categories;
+use crate::routing::Kind;
+use crate::session::Turn;
+
+/// An error reply, starting with its code.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error(pub Vec<u8>);
+
+/// A handler writes its reply itself, or returns an error having written nothing.
+pub type Reply = Result<(), Error>;
+
+/// It gets all words of the request, the command's name included, and their number has been checked.
+pub type Handler = fn(&mut Turn<'_>, &[&[u8]]) -> Reply;
+
+/// How much of a client's own text an error repeats.
+pub(super) const QUOTED_BYTES_MAX: usize = 128;
+
+impl<T: Into<String>> From<T> for Error {
+    fn from(text: T) -> Self {
+        Self(text.into().into_bytes())
+    }
+}
+
+impl Error {
+    /// An error that repeats something the client sent.
+    pub fn quoting(before: &str, text: &[u8], after: &str) -> Self {
+        Self([before.as_bytes(), cut(text, QUOTED_BYTES_MAX), after.as_bytes()].concat())
+    }
+
+    pub fn arity(command: &str) -> Self {
+        format!("ERR wrong number of arguments for '{command}' command").into()
+    }
+
+    pub fn syntax() -> Self {
+        "ERR syntax error".into()
+    }
+
+    pub fn not_an_integer() -> Self {
+        "ERR value is not an integer or out of range".into()
+    }
+
+    /// For a subcommand whose number of arguments the table cannot express.
+    pub fn subcommand_syntax(args: &[&[u8]]) -> Self {
+        let help = format!("'. Try {} HELP.", args[0].to_ascii_uppercase().escape_ascii());
+        Self::quoting("ERR unknown subcommand or wrong number of arguments for '", args[1], &help)
+    }
+}
+
+/// Shortens text as Redis does, which treats it as a C string.
+pub(super) fn cut(text: &[u8], bytes_max: usize) -> &[u8] {
+    let text = &text[..text.len().min(bytes_max)];
+    &text[..memchr::memchr(0, text).unwrap_or(text.len())]
+}
+
+/// How the dispatcher treats a command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Flags(u8);
+
+impl Flags {
+    pub const NONE: Self = Self(0);
+    /// Allowed before authentication, and for every user.
+    pub const NO_AUTH: Self = Self(1);
+    /// Allowed for a RESP2 connection that has subscriptions.
+    pub const WHILE_SUBSCRIBED: Self = Self(2);
+    /// Runs at once inside `MULTI`.
+    pub const NOT_QUEUED: Self = Self(4);
+    /// Is permitted and run under the control lock.
+    pub const CONTROL: Self = Self(8);
+
+    pub const fn and(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    #[inline]
+    pub const fn has(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+}
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Run(Handler),
+    /// `name channel payload`. A pipeline of these becomes one entry of the log.
+    Publish(Kind),
+    /// `name channel payload...`, as one instant.
+    PublishMany,
+    Subscribe(Kind),
+    Unsubscribe(Kind),
+    /// The second word picks one of these rows. The handler, if any, runs when there is none.
+    Subcommands(&'static [Command], Option<Handler>),
+    /// Lists the rows beside this one.
+    Help,
+}
+
+pub struct Command {
+    /// In lower case. A subcommand's is `parent|name`.
+    pub name: &'static str,
+    /// The number of words with the name, or minus the least number.
+    pub arity: i32,
+    pub action: Action,
+    pub categories: Categories,
+    pub flags: Flags,
+    /// The arguments as the manual writes them. `COMMAND DOCS` is derived from it.
+    pub syntax: &'static str,
+    pub summary: &'static str,
+}
+
+impl Command {
+    pub const fn new(name: &'static str, arity: i32, action: Action, categories: &[Categories]) -> Self {
+        let (mut all, mut index) = (Categories::NONE, 0);
+        while index < categories.len() {
+            (all, index) = (all.union(categories[index]), index + 1);
+        }
+        Self { name, arity, action, categories: all, flags: Flags::NONE, syntax: "", summary: "" }
+    }
+
+    /// The `HELP` row of a group of subcommands.
+    pub const fn help(name: &'static str, categories: &[Categories]) -> Self {
+        Self::new(name, 2, Action::Help, categories).doc("", "Lists these subcommands.")
+    }
+
+    pub const fn flags(self, flags: Flags) -> Self {
+        Self { flags, ..self }
+    }
+
+    pub const fn doc(self, syntax: &'static str, summary: &'static str) -> Self {
+        Self { syntax, summary, ..self }
+    }
+
+    #[inline]
+    pub fn takes(&self, words: usize) -> bool {
+        let arity = self.arity.unsigned_abs() as usize;
+        if self.arity < 0 { words >= arity } else { words == arity }
+    }
+
+    /// The last word of the name.
+    pub fn word(&self) -> &'static str {
+        self.name.rsplit('|').next().unwrap_or(self.name)
+    }
+
+    pub fn subcommands(&self) -> &'static [Command] {
+        match self.action {
+            Action::Subcommands(rows, _) => rows,
+            _ => &[],
+        }
+    }
+
+    /// The channels or patterns among a request's words, which an ACL may forbid.
+    #[inline]
+    pub fn guarded_names<'a, 'b>(&self, args: &'a [&'b [u8]]) -> (Kind, &'a [&'b [u8]]) {
+        match self.action {
+            Action::Publish(kind) => (kind, &args[1..2]),
+            Action::PublishMany => (Kind::Channel, &args[1..2]),
+            Action::Subscribe(kind) => (kind, &args[1..]),
+            _ => (Kind::Channel, &[]),
+        }
+    }
+}

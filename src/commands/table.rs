@@ -1,0 +1,208 @@
+//! The command table. Dispatch, arity errors, permissions, `COMMAND` and `HELP` all read it.
+
+use std::ops::Deref;
+use std::sync::LazyLock;
+
+use super::Action::{Publish, PublishMany, Run, Subcommands, Subscribe, Unsubscribe};
+use super::row::{QUOTED_BYTES_MAX, cut};
+use super::{Action, Command, Error, Flags, Reply};
+use super::{client, command, connection, info, publish, pubsub, subscribe, transaction};
+use crate::access::{self, Categories as In};
+use crate::routing::Kind;
+use crate::session::Turn;
+
+const SUBSCRIBING: Flags = Flags::WHILE_SUBSCRIBED.and(Flags::CONTROL);
+const LOGGING_IN: Flags = Flags::NO_AUTH.and(Flags::CONTROL);
+const ENDING: Flags = Flags::NO_AUTH.and(Flags::WHILE_SUBSCRIBED).and(Flags::NOT_QUEUED);
+
+/// Searched in order, so the busiest come first.
+pub(super) static COMMANDS: &[Command] = &[
+    Command::new("publish", 3, Publish(Kind::Channel), &[In::PUBSUB, In::FAST]).doc(
+        "channel message",
+        "Sends a message to the subscribers of a channel and of the patterns that match it.",
+    ),
+    Command::new("spublish", 3, Publish(Kind::Shard), &[In::PUBSUB, In::FAST])
+        .doc("shardchannel message", "Sends a message to the subscribers of a shard channel."),
+    Command::new("mpublish", -3, PublishMany, &[In::PUBSUB, In::FAST]).doc(
+        "channel message [message ...]",
+        "Publishes several messages at one instant, and counts all deliveries.",
+    ),
+    Command::new("subscribe", -2, Subscribe(Kind::Channel), &[In::PUBSUB, In::SLOW])
+        .flags(SUBSCRIBING)
+        .doc("channel [channel ...]", "Starts listening to channels."),
+    Command::new("unsubscribe", -1, Unsubscribe(Kind::Channel), &[In::PUBSUB, In::SLOW])
+        .flags(SUBSCRIBING)
+        .doc("[channel [channel ...]]", "Stops listening to these channels, or to all."),
+    Command::new("psubscribe", -2, Subscribe(Kind::Pattern), &[In::PUBSUB, In::SLOW])
+        .flags(SUBSCRIBING)
+        .doc("pattern [pattern ...]", "Starts listening to every channel that matches a pattern."),
+    Command::new("punsubscribe", -1, Unsubscribe(Kind::Pattern), &[In::PUBSUB, In::SLOW])
+        .flags(SUBSCRIBING)
+        .doc("[pattern [pattern ...]]", "Stops listening to these patterns, or to all."),
+    Command::new("ssubscribe", -2, Subscribe(Kind::Shard), &[In::PUBSUB, In::SLOW])
+        .flags(SUBSCRIBING)
+        .doc("shardchannel [shardchannel ...]", "Starts listening to shard channels."),
+    Command::new("sunsubscribe", -1, Unsubscribe(Kind::Shard), &[In::PUBSUB, In::SLOW])
+        .flags(SUBSCRIBING)
+        .doc("[shardchannel [shardchannel ...]]", "Stops listening to these shard channels, or to all."),
+    Command::new("pubsub", -2, Subcommands(pubsub::SUBCOMMANDS, None), &[In::SLOW])
+        .doc("", "Shows who listens to what."),
+    Command::new("multi", 1, Run(transaction::multi), &[In::FAST, In::TRANSACTION])
+        .flags(Flags::NOT_QUEUED)
+        .doc("", "Queues the following commands until EXEC."),
+    Command::new("exec", 1, Run(transaction::exec), &[In::SLOW, In::TRANSACTION])
+        .flags(Flags::NOT_QUEUED)
+        .doc("", "Runs the queued commands at one instant."),
+    Command::new("discard", 1, Run(transaction::discard), &[In::FAST, In::TRANSACTION])
+        .flags(Flags::NOT_QUEUED)
+        .doc("", "Forgets the queued commands."),
+    Command::new("ping", -1, Run(connection::ping), &[In::FAST, In::CONNECTION])
+        .flags(Flags::WHILE_SUBSCRIBED)
+        .doc("[message]", "Checks that the connection works."),
+    Command::new("echo", 2, Run(connection::echo), &[In::FAST, In::CONNECTION])
+        .doc("message", "Answers with its argument."),
+    Command::new("hello", -1, Run(connection::hello), &[In::FAST, In::CONNECTION]).flags(LOGGING_IN).doc(
+        "[protover [AUTH username password] [SETNAME clientname]]",
+        "Picks the protocol, and describes the server.",
+    ),
+    Command::new("auth", -2, Run(connection::auth), &[In::FAST, In::CONNECTION])
+        .flags(LOGGING_IN)
+        .doc("[username] password", "Logs in."),
+    Command::new("select", 2, Run(connection::select), &[In::FAST, In::CONNECTION])
+        .doc("index", "Accepts a database number, which has no bearing on channels."),
+    Command::new("reset", 1, Run(connection::reset), &[In::FAST, In::CONNECTION])
+        .flags(ENDING.and(Flags::CONTROL))
+        .doc("", "Makes the connection as good as new."),
+    Command::new("quit", -1, Run(connection::quit), &[In::FAST, In::CONNECTION])
+        .flags(ENDING)
+        .doc("", "Closes the connection once its output is written."),
+    Command::new("client", -2, Subcommands(client::SUBCOMMANDS, None), &[In::SLOW])
+        .doc("", "Names, lists and closes connections."),
+    Command::new(
+        "command",
+        -1,
+        Subcommands(command::SUBCOMMANDS, Some(command::all)),
+        &[In::SLOW, In::CONNECTION],
+    )
+    .doc("", "Describes the commands."),
+    Command::new("info", -1, Run(info::info), &[In::SLOW, In::DANGEROUS])
+        .doc("[section [section ...]]", "Reports the server's state and counters."),
+    Command::new("time", 1, Run(info::time), &[In::FAST]).doc("", "Gives the server's clock."),
+    Command::new("role", 1, Run(info::role), &[In::ADMIN, In::FAST, In::DANGEROUS])
+        .doc("", "Says that this server is a master."),
+];
+
+/// A command with its place among all rows, subcommands included. Counters are kept by that index.
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub index: usize,
+    command: &'static Command,
+}
+
+impl Deref for Row {
+    type Target = Command;
+
+    #[inline]
+    fn deref(&self) -> &Command {
+        self.command
+    }
+}
+
+/// The top-level rows, and then every subcommand.
+static ROWS: LazyLock<Vec<Row>> = LazyLock::new(|| {
+    let commands = COMMANDS.iter().chain(COMMANDS.iter().flat_map(Command::subcommands));
+    commands.enumerate().map(|(index, command)| Row { index, command }).collect()
+});
+
+impl Row {
+    pub fn all() -> &'static [Self] {
+        &ROWS
+    }
+
+    /// By its full name, in any case.
+    pub fn named(name: &[u8]) -> Option<Self> {
+        ROWS.iter().copied().find(|row| row.name.as_bytes().eq_ignore_ascii_case(name))
+    }
+
+    /// Runs a request that has been checked and permitted.
+    pub fn run(self, turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
+        match self.action {
+            Run(handler) | Subcommands(_, Some(handler)) => handler(turn, args),
+            Publish(kind) => publish::publish_now(turn, kind, args),
+            PublishMany => publish::publish_now(turn, Kind::Channel, args),
+            Subscribe(kind) => subscribe::subscribe(turn, self.name, kind, &args[1..]),
+            Unsubscribe(kind) => subscribe::unsubscribe(turn, self.name, kind, &args[1..]),
+            Subcommands(_, None) => Err(Error::arity(self.name)),
+            Action::Help => command::help(turn, args),
+        }
+    }
+}
+
+pub enum Found {
+    Row(Row),
+    Unknown(Error),
+    /// An HTTP request, which a web page may have been made to send. Its body must not run.
+    Http,
+}
+
+/// The row for a request, which has at least one word.
+#[inline]
+pub fn find(args: &[&[u8]]) -> Found {
+    let is = |name: &str, word: &[u8]| name.as_bytes().eq_ignore_ascii_case(word);
+    let Some(index) = COMMANDS.iter().position(|command| is(command.name, args[0])) else {
+        return unknown(args);
+    };
+    let command = &COMMANDS[index];
+    let (Subcommands(rows, _), Some(word)) = (command.action, args.get(1)) else {
+        return Found::Row(Row { index, command });
+    };
+    match rows.iter().find(|row| is(row.word(), word)).and_then(|row| Row::named(row.name.as_bytes())) {
+        Some(row) => Found::Row(row),
+        None => {
+            let help = format!("'. Try {} HELP.", command.name.to_uppercase());
+            Found::Unknown(Error::quoting("ERR unknown subcommand '", word, &help))
+        }
+    }
+}
+
+#[cold]
+fn unknown(args: &[&[u8]]) -> Found {
+    let is = |name: &str| name.as_bytes().eq_ignore_ascii_case(args[0]);
+    if is("post") || is("host:") {
+        return Found::Http;
+    }
+    if is("cluster") || is("readonly") || is("readwrite") {
+        return Found::Unknown("ERR This instance has cluster support disabled".into());
+    }
+    if access::is_key_command(args[0]) {
+        return Found::Unknown(Error::quoting(
+            "ERR fanwire has no keys and stores nothing, so it cannot run '",
+            args[0],
+            "'",
+        ));
+    }
+    let mut error = Error::quoting("ERR unknown command '", args[0], "'");
+    if args.len() > 1 {
+        error.0.extend_from_slice(b", with args beginning with: ");
+    }
+    let start = error.0.len();
+    for arg in &args[1..] {
+        let Some(room @ 1..) = QUOTED_BYTES_MAX.checked_sub(error.0.len() - start) else { break };
+        error.0.extend([b"'", cut(arg, room), b"' "].concat());
+    }
+    Found::Unknown(error)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_row_has_counters_and_is_found_by_its_words() {
+        assert!(Row::all().len() <= crate::stats::COMMANDS_MAX);
+        for row in Row::all() {
+            let words: Vec<_> = row.name.split('|').map(str::as_bytes).collect();
+            assert!(matches!(find(&words), Found::Row(found) if found.index == row.index), "{}", row.name);
+        }
+    }
+}

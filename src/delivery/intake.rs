@@ -1,0 +1,207 @@
+//! Takes entries from the log and notes, for each subscriber, what it is to be sent.
+
+use std::num::NonZeroU64;
+
+use super::lane::{Progress, Shift};
+use super::outbox::{Connection, Outbox, Turn};
+use super::store::{Content, Span, Tape};
+use super::{UNKNOWN_LOSS, loss_notice};
+use crate::clock::Moment;
+use crate::log::{Attachment, Cursor, Entry, Frames, Order, Profile, RUN_BYTES_MAX, Run};
+use crate::protocol::Protocol;
+use crate::routing::Subscribers;
+
+/// How far the lane reads ahead of the subscriber that has waited longest for a write. Beyond it
+/// the log fills instead, which slows the publishers.
+const READ_AHEAD_BYTES_MAX: u64 = 4 * 1024 * 1024;
+
+/// Bounds the time before the next write, in steps of about one queued delivery.
+const SLICE_EFFORT_MAX: usize = 200_000;
+const ENTRY_EFFORT: usize = 20;
+
+/// Frames for one list that may yet be joined by more, from this entry or the next. Handing them
+/// out costs a step for each subscriber, so it is done once for as many as possible.
+pub struct OpenRun {
+    to: Subscribers,
+    span: Span,
+    messages: usize,
+    published: Moment,
+}
+
+impl Shift<'_> {
+    pub fn take_up(&mut self, cursor: &mut Cursor) -> Progress {
+        let mut effort = 0;
+        let progress = loop {
+            if effort > SLICE_EFFORT_MAX || self.is_behind_with_writes() {
+                break Progress::MoreToDo;
+            }
+            let Some(spent) = cursor.read(|entry| self.take_entry(entry)) else { break Progress::Idle };
+            effort += ENTRY_EFFORT + spent;
+            self.lane.position = cursor.position();
+        };
+        self.close_run();
+        progress
+    }
+
+    /// Only subscribers that keep up count here, so nobody waits for a slow one.
+    #[inline]
+    fn is_behind_with_writes(&self) -> bool {
+        let lane = &*self.lane;
+        lane.heavy_outboxes > 0
+            || lane
+                .queue
+                .front()
+                .is_some_and(|(_, queued_at)| lane.position - queued_at > READ_AHEAD_BYTES_MAX)
+    }
+
+    /// Returns the effort spent.
+    #[inline]
+    fn take_entry(&mut self, entry: &Entry) -> usize {
+        let number = self.lane.number;
+        if !entry.lanes.contains(number) {
+            return 0;
+        }
+        for (slot, order) in entry.orders.iter().filter(|(slot, _)| slot.lane() == number) {
+            self.close_run();
+            match order {
+                Order::Attach(attachment) => self.attach(slot.index(), attachment.lock().take()),
+                Order::Reply { bytes, profile } => self.reply(slot.index(), bytes, *profile),
+                Order::Detach => self.detach(slot.index()),
+            }
+        }
+        let runs = entry.runs.iter().filter(|run| run.to.lanes().contains(number));
+        runs.map(|run| self.take_run(run, entry)).sum()
+    }
+
+    #[inline]
+    fn take_run(&mut self, run: &Run, entry: &Entry) -> usize {
+        let store = &mut self.lane.store;
+        let span = match &run.frames {
+            Frames::Small(range) => {
+                let tape = if run.to.count() > 1 { Tape::Resp2 } else { Tape::Private };
+                store.append(tape, &entry.small_frames[range.clone()], Content::Messages)
+            }
+            Frames::Large(block) => store.share(block),
+            Frames::UnknownLoss => store.encode(loss_notice(UNKNOWN_LOSS), Protocol::Resp2, Content::Replies),
+            Frames::Unencoded(message) => {
+                self.close_run();
+                if !self.has_open_outbox(&run.to) {
+                    return 1;
+                }
+                self.lane.store.encode(message.frame(), Protocol::Resp2, Content::Messages)
+            }
+        };
+        if let Some(open) = &mut self.lane.open_run
+            && open.to.is_same(&run.to)
+            && open.span.len() + span.len() <= RUN_BYTES_MAX
+            && open.span.absorb(span)
+        {
+            open.messages += run.messages;
+            return 1;
+        }
+        self.close_run();
+        if std::ptr::eq(run, &entry.runs[entry.runs.len() - 1]) {
+            self.lane.open_run =
+                Some(OpenRun { to: run.to.clone(), span, messages: run.messages, published: entry.created });
+        } else {
+            self.hand_out(&run.to, span, run.messages, entry.created);
+        }
+        run.to.count()
+    }
+
+    fn has_open_outbox(&self, list: &Subscribers) -> bool {
+        let mut found = false;
+        list.for_each_chunk(self.lane.number, |slots| {
+            found |= slots.iter().any(|slot| self.lane.outboxes[slot.index()].turn != Turn::Closed);
+        });
+        found
+    }
+
+    #[inline]
+    fn close_run(&mut self) {
+        if let Some(OpenRun { to, span, messages, published }) = self.lane.open_run.take() {
+            self.hand_out(&to, span, messages, published);
+        }
+    }
+
+    /// The fan-out: queues `span` for each of this lane's subscribers in `list`, and releases it.
+    #[inline]
+    fn hand_out(&mut self, list: &Subscribers, span: Span, messages: usize, published: Moment) {
+        let published = NonZeroU64::new(published.0);
+        let mut resp3_span = None;
+        list.for_each_chunk(self.lane.number, |slots| {
+            // Most subscribers need nothing but the push, so references are taken for all at once.
+            self.lane.store.retain(span, slots.len());
+            for slot in slots {
+                let outbox = &mut self.lane.outboxes[slot.index()];
+                outbox.waiting_since = outbox.waiting_since.or(published);
+                let mut span = span;
+                if outbox.is_resp3 {
+                    let store = &mut self.lane.store;
+                    let translated =
+                        *resp3_span.get_or_insert_with(|| store.copy(Tape::Resp3, span, Protocol::Resp3));
+                    store.retain(translated, 1);
+                    store.release(std::mem::replace(&mut span, translated));
+                }
+                self.queue_span(slot.index(), span, messages);
+            }
+        });
+        self.lane.store.release(span);
+        if let Some(span) = resp3_span {
+            self.lane.store.release(span);
+        }
+    }
+
+    /// Passes one reference to `span`, which holds `frames` frames, to an outbox.
+    #[inline(always)]
+    fn queue_span(&mut self, index: usize, span: Span, frames: usize) {
+        let outbox = &mut self.lane.outboxes[index];
+        outbox.backlog.push(span);
+        let is_above_watermark = outbox.backlog.len() > outbox.watermark_bytes as usize;
+        if outbox.turn == Turn::Idle {
+            self.lane.enqueue(index);
+        }
+        if is_above_watermark {
+            self.check_growth(index, if frames == 1 { span.len() } else { 0 });
+        }
+    }
+
+    fn attach(&mut self, index: usize, attachment: Option<Attachment>) {
+        let Attachment { client, sink } = attachment.expect("only this lane takes the attachment");
+        if index >= self.lane.outboxes.len() {
+            self.lane.outboxes.resize_with(index + 1, Outbox::default);
+            self.lane.connections.resize_with(index + 1, || None);
+        }
+        self.lane.outboxes[index] = Outbox { turn: Turn::Idle, ..Outbox::default() };
+        let profile = Profile::default();
+        self.lane.connections[index] =
+            Some(Connection { client, sink, profile, lag: None, is_detached: false });
+        self.set_watermark(index);
+    }
+
+    fn reply(&mut self, index: usize, bytes: &[u8], profile: Profile) {
+        let Some(connection) = &mut self.lane.connections[index] else { return };
+        let before = std::mem::replace(&mut connection.profile, profile);
+        self.lane.outboxes[index].is_resp3 = profile.protocol == Protocol::Resp3;
+        self.set_watermark(index);
+        let moves_notices =
+            (before.protocol, before.hears_of_losses) != (profile.protocol, profile.hears_of_losses);
+        if moves_notices {
+            self.lane.outboxes[index].backlog.settle();
+        }
+        for chunk in bytes.chunks(RUN_BYTES_MAX) {
+            let span = self.lane.store.append(Tape::Private, chunk, Content::Replies);
+            self.queue_span(index, span, 0);
+        }
+    }
+
+    fn detach(&mut self, index: usize) {
+        let Some(connection) = &mut self.lane.connections[index] else { return };
+        connection.is_detached = true;
+        if connection.client.closure().is_some()
+            || matches!(self.lane.outboxes[index].turn, Turn::Idle | Turn::Closed)
+        {
+            self.close(index);
+        }
+    }
+}

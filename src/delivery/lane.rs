@@ -1,0 +1,144 @@
+//! A lane's state, and the order in which it does its work.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use indexmap::IndexSet;
+
+use super::intake::OpenRun;
+use super::outbox::{Connection, Outbox, Turn};
+use super::store::Store;
+use super::{Chore, Mailbox, Port, Surroundings};
+use crate::log::Cursor;
+use crate::memory::{Charge, Meter};
+
+/// The lane looks for wasteful segments when its store has doubled and grown by this much.
+const COMPACTION_STEP_BYTES: usize = 4 * 1024 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Idle,
+    MoreToDo,
+}
+
+pub struct Lane {
+    pub(super) cursor: Cursor,
+    pub(super) outputs: Outputs,
+}
+
+/// Everything but the cursor, which is borrowed while an entry is read.
+pub struct Outputs {
+    pub(super) number: usize,
+    pub(super) port: Weak<Port>,
+    pub(super) store: Store,
+    /// Both by slot index.
+    pub(super) outboxes: Vec<Outbox>,
+    pub(super) connections: Vec<Option<Connection>>,
+    /// Outboxes to write, each with the log position at which it joined the queue. An entry whose
+    /// outbox is no longer [`Turn::Queued`] is skipped.
+    pub(super) queue: VecDeque<(u32, u64)>,
+    pub(super) position: u64,
+    pub(super) open_run: Option<OpenRun>,
+    pub(super) heavy_outboxes: usize,
+    pub(super) lagging: IndexSet<u32, ahash::RandomState>,
+    pub(super) bookkeeping: Charge,
+    pub(super) bookkeeping_bytes: usize,
+    pub(super) gather_buffer: Vec<u8>,
+    compact_at_bytes: usize,
+}
+
+/// [`Outputs`] with what it needs to work.
+pub struct Shift<'a> {
+    pub lane: &'a mut Outputs,
+    pub mailbox: &'a Mailbox,
+    pub around: Surroundings<'a>,
+}
+
+impl Lane {
+    pub(super) fn new(number: usize, cursor: Cursor, port: Weak<Port>, meter: &Arc<Meter>) -> Self {
+        let outputs = Outputs {
+            number,
+            port,
+            store: Store::new(Arc::clone(meter)),
+            outboxes: Vec::new(),
+            connections: Vec::new(),
+            queue: VecDeque::new(),
+            position: 0,
+            open_run: None,
+            heavy_outboxes: 0,
+            lagging: IndexSet::default(),
+            bookkeeping: meter.charge(0),
+            bookkeeping_bytes: 0,
+            gather_buffer: Vec::new(),
+            compact_at_bytes: COMPACTION_STEP_BYTES,
+        };
+        Self { cursor, outputs }
+    }
+
+    /// Takes up new entries, and then writes to the next few subscribers in the round.
+    pub fn run_slice(
+        &mut self,
+        mailbox: &Mailbox,
+        around: Surroundings<'_>,
+        writes_left: &mut usize,
+    ) -> Progress {
+        let mut shift = Shift { lane: &mut self.outputs, mailbox, around };
+        while let Some(index) = mailbox.writable.pop() {
+            if shift.lane.outboxes[index as usize].turn == Turn::Blocked {
+                shift.lane.enqueue(index as usize);
+            }
+        }
+        let log_progress = shift.take_up(&mut self.cursor);
+        shift.write_slice(writes_left);
+        around.log.reclaim_behind(&self.cursor);
+        shift.do_chores();
+        if shift.lane.queue.is_empty() { log_progress } else { Progress::MoreToDo }
+    }
+}
+
+impl Outputs {
+    #[inline]
+    pub(super) fn enqueue(&mut self, index: usize) {
+        self.outboxes[index].turn = Turn::Queued;
+        self.queue.push_back((index as u32, self.position));
+    }
+
+    /// Only a lagging subscriber holds a segment for long.
+    fn compact(&mut self) {
+        for &index in &self.lagging {
+            self.outboxes[index as usize].backlog.compact(&mut self.store);
+        }
+        self.compact_at_bytes = self.store.held_bytes() * 2 + COMPACTION_STEP_BYTES;
+    }
+
+    fn shrink(&mut self) {
+        self.store.shrink();
+        self.compact();
+        self.outboxes.iter_mut().for_each(|outbox| outbox.backlog.shrink());
+        self.queue.shrink_to_fit();
+        self.lagging.shrink_to_fit();
+        self.gather_buffer = Vec::new();
+    }
+}
+
+impl Shift<'_> {
+    fn do_chores(&mut self) {
+        let lane = &mut *self.lane;
+        lane.compact_at_bytes =
+            lane.compact_at_bytes.min(lane.store.held_bytes() * 2 + COMPACTION_STEP_BYTES);
+        if lane.store.held_bytes() > lane.compact_at_bytes {
+            lane.compact();
+        }
+        if self.mailbox.chores.load(Ordering::Relaxed) != 0 {
+            let chores = self.mailbox.chores.swap(0, Ordering::Relaxed);
+            if chores & Chore::Shrink as u8 != 0 {
+                self.lane.shrink();
+            }
+            if chores & Chore::CheckLimits as u8 != 0 {
+                self.check_all_limits();
+            }
+        }
+        self.lane.bookkeeping.set(self.lane.bookkeeping_bytes);
+    }
+}

@@ -1,0 +1,213 @@
+//! What one step of the server's order holds.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use crate::client::Client;
+use crate::clock::Moment;
+use crate::delivery::Sink;
+use crate::memory::{Block, Meter};
+use crate::protocol::Protocol;
+use crate::protocol::frame::{Frame, Via};
+use crate::routing::{LaneSet, Name, Slot, Subscribers};
+use crate::settings::SlowPolicy;
+
+/// A frame of this size gets a block of its own, which the lanes share. Smaller ones are copied by
+/// each lane, so that a backlog of them is a few long ranges and keeps no entry alive.
+const LARGE_FRAME_BYTES_MIN: usize = 8 * 1024;
+
+/// A run is copied in one piece, so it must be small beside a lane's segment.
+pub const RUN_BYTES_MAX: usize = 32 * 1024;
+
+/// Past this, frames are left for the lanes to encode. One message can match any number of
+/// patterns, and a lane stops encoding for a subscriber that is over its limit.
+const ENCODED_BYTES_MAX: usize = 4 * 1024 * 1024;
+
+/// Orders for single connections, which come first, and then messages.
+pub struct Entry {
+    pub orders: Vec<(Slot, Order)>,
+    pub runs: Vec<Run>,
+    /// The bytes of every [`Frames::Small`].
+    pub small_frames: Vec<u8>,
+    /// The lanes that have work here.
+    pub lanes: LaneSet,
+    pub created: Moment,
+    /// What the entry holds outside its vectors.
+    other_bytes: usize,
+}
+
+pub enum Order {
+    /// Makes the lane the connection's writer. The lane takes the value out, so that no socket
+    /// stays open for the sake of an entry.
+    Attach(Mutex<Option<Attachment>>),
+    /// Replies, and how to deliver to the connection from then on.
+    Reply { bytes: Vec<u8>, profile: Profile },
+    /// The last order for a slot: write what is queued, unless the client was closed, and let go.
+    Detach,
+}
+
+pub struct Attachment {
+    pub client: Arc<Client>,
+    pub sink: Arc<dyn Sink>,
+}
+
+/// What a lane must know of a connection's state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Profile {
+    pub protocol: Protocol,
+    /// Decides which class of `client-output-buffer-limit` applies.
+    pub is_subscribed: bool,
+    /// Whether it subscribes to the channel where losses are announced.
+    pub hears_of_losses: bool,
+    /// Its own choice, in place of the server's.
+    pub slow_policy: Option<SlowPolicy>,
+}
+
+/// Consecutive messages for one list.
+pub struct Run {
+    pub to: Subscribers,
+    pub frames: Frames,
+    pub messages: usize,
+}
+
+pub enum Frames {
+    Small(Range<usize>),
+    Large(Arc<Block>),
+    Unencoded(Box<Unencoded>),
+    /// Announces a gap of unknown size, and is never dropped.
+    UnknownLoss,
+}
+
+pub struct Unencoded {
+    via: OwnedVia,
+    channel: Bytes,
+    payload: Bytes,
+}
+
+enum OwnedVia {
+    Channel,
+    Shard,
+    Pattern(Name),
+}
+
+impl Unencoded {
+    pub fn frame(&self) -> Frame<'_> {
+        let via = match &self.via {
+            OwnedVia::Channel => Via::Channel,
+            OwnedVia::Shard => Via::Shard,
+            OwnedVia::Pattern(pattern) => Via::Pattern(pattern),
+        };
+        Frame { via, channel: &self.channel, payload: &self.payload }
+    }
+}
+
+impl Entry {
+    pub fn new(created: Moment) -> Self {
+        let (orders, runs, small_frames) = Default::default();
+        Self { orders, runs, small_frames, lanes: LaneSet::default(), created, other_bytes: 0 }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.orders.is_empty() && self.runs.is_empty()
+    }
+
+    /// The memory that the entry keeps alive.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>()
+            + size_of_val(&*self.orders)
+            + size_of_val(&*self.runs)
+            + self.small_frames.len()
+            + self.other_bytes
+    }
+
+    /// Counts memory that the entry keeps alive without holding it: the routes before a change.
+    pub fn add_bytes(&mut self, bytes: usize) {
+        self.other_bytes += bytes;
+    }
+
+    pub fn order(&mut self, slot: Slot, order: Order) {
+        if let Order::Reply { bytes, .. } = &order {
+            self.other_bytes += bytes.capacity();
+        }
+        self.lanes.add(LaneSet::of(slot.lane()));
+        self.orders.push((slot, order));
+    }
+
+    #[inline]
+    pub fn message(&mut self, to: &Subscribers, frame: Frame<'_>, meter: &Arc<Meter>) {
+        let len = frame.encoded_len();
+        let start = self.small_frames.len();
+        let frames = if start + self.other_bytes > ENCODED_BYTES_MAX {
+            self.leave_unencoded(frame)
+        } else if len >= LARGE_FRAME_BYTES_MIN {
+            let mut bytes = Vec::with_capacity(len);
+            frame.encode(&mut bytes);
+            self.other_bytes += len;
+            Frames::Large(Arc::new(Block::new(bytes, meter)))
+        } else {
+            frame.encode(&mut self.small_frames);
+            if let Some(Run { to: last_to, frames: Frames::Small(run), messages }) = self.runs.last_mut()
+                && last_to.is_same(to)
+                && run.len() + len <= RUN_BYTES_MAX
+            {
+                run.end += len;
+                *messages += 1;
+                return;
+            }
+            Frames::Small(start..start + len)
+        };
+        self.run(to, frames);
+    }
+
+    #[inline]
+    pub fn run(&mut self, to: &Subscribers, frames: Frames) {
+        self.lanes.add(to.lanes());
+        self.runs.push(Run { to: to.clone(), frames, messages: 1 });
+    }
+
+    /// Moves the messages of `later` behind this entry's.
+    pub fn take_messages(&mut self, later: Self) {
+        let offset = self.small_frames.len();
+        self.small_frames.extend_from_slice(&later.small_frames);
+        self.other_bytes += later.other_bytes;
+        self.lanes.add(later.lanes);
+        self.runs.extend(later.runs.into_iter().map(|mut run| {
+            if let Frames::Small(range) = &mut run.frames {
+                *range = range.start + offset..range.end + offset;
+            }
+            run
+        }));
+    }
+
+    /// Keeps the frame's parts, sharing those that the frame before it has too.
+    #[cold]
+    fn leave_unencoded(&mut self, frame: Frame<'_>) -> Frames {
+        let previous = match self.runs.last() {
+            Some(Run { frames: Frames::Unencoded(previous), .. }) => Some(previous),
+            _ => None,
+        };
+        let mut keep = |part: &[u8], earlier: Option<&Bytes>| match earlier {
+            Some(earlier) if earlier == part => earlier.clone(),
+            _ => {
+                self.other_bytes += part.len();
+                Bytes::copy_from_slice(part)
+            }
+        };
+        let channel = keep(frame.channel, previous.map(|previous| &previous.channel));
+        let payload = keep(frame.payload, previous.map(|previous| &previous.payload));
+        let via = match frame.via {
+            Via::Channel => OwnedVia::Channel,
+            Via::Shard => OwnedVia::Shard,
+            Via::Pattern(pattern) => {
+                self.other_bytes += pattern.len();
+                OwnedVia::Pattern(pattern.into())
+            }
+        };
+        self.other_bytes += size_of::<Unencoded>();
+        Frames::Unencoded(Box::new(Unencoded { via, channel, payload }))
+    }
+}

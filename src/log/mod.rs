@@ -1,0 +1,136 @@
+//! The log, whose order is the server's order. Each entry carries the routes in force after it.
+
+mod entry;
+
+use std::sync::Arc;
+
+use tokio::sync::{Mutex, Notify};
+
+pub use entry::{Attachment, Entry, Frames, Order, Profile, RUN_BYTES_MAX, Run};
+
+use crate::routing::{LaneSet, Routes};
+use crate::sync::{self, Queue};
+
+/// Above this, publishers are not read. A few rounds of writes' worth: more would only add delay.
+const BACKLOG_BYTES_MAX: u64 = 1024 * 1024;
+
+/// A lane with no work is not woken, yet the log is freed only behind the last lane. So all are
+/// woken each time the log grows by this much.
+const WAKE_ALL_STEP_BYTES: u64 = BACKLOG_BYTES_MAX / 4;
+
+/// Freeing the log looks at every lane, so a lane does it only after reading this much.
+const RECLAIM_STEP_BYTES: u64 = 32 * 1024;
+
+/// What holds between two entries.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    pub routes: Routes,
+    /// Set by the shutdown. Nothing is published after it.
+    pub is_sealed: bool,
+}
+
+pub type Cursor = sync::Cursor<Arc<Snapshot>, Entry>;
+
+pub struct Log {
+    queue: Arc<Queue<Arc<Snapshot>, Entry>>,
+    all_lanes: LaneSet,
+    /// Lines up those who wait for room, so that they get it in turn.
+    turnstile: Mutex<()>,
+    reclaimed: Notify,
+}
+
+impl Log {
+    /// Makes an empty log, and a cursor for each lane.
+    pub fn new(lanes: usize) -> (Self, Vec<Cursor>) {
+        let (queue, cursors) = Queue::new(Arc::default(), lanes);
+        (
+            Self {
+                queue,
+                all_lanes: LaneSet::first(lanes),
+                turnstile: Mutex::new(()),
+                reclaimed: Notify::new(),
+            },
+            cursors,
+        )
+    }
+
+    #[inline]
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.queue.state()
+    }
+
+    /// Appends an entry that was routed by `snapshot`, unless that is no longer in force. Returns
+    /// the lanes that the caller must notify.
+    #[must_use]
+    pub fn append_under(&self, snapshot: Arc<Snapshot>, entry: Entry) -> Option<LaneSet> {
+        self.append_if(snapshot, entry, |last, new| Arc::ptr_eq(last, new))
+    }
+
+    /// Appends an entry that does not depend on the routes.
+    #[must_use]
+    pub fn append_anywhere(&self, entry: Entry) -> LaneSet {
+        let inherit = |last: &Arc<Snapshot>, new: &mut Arc<Snapshot>| {
+            if !Arc::ptr_eq(last, new) {
+                *new = Arc::clone(last);
+            }
+            true
+        };
+        self.append_if(self.snapshot(), entry, inherit).expect("any place will do")
+    }
+
+    /// Appends an entry and puts `snapshot` in force. Only the holder of the control lock may.
+    #[must_use]
+    pub fn append_change(&self, snapshot: Arc<Snapshot>, entry: Entry) -> LaneSet {
+        self.append_if(snapshot, entry, |_, _| true).expect("a change is never refused")
+    }
+
+    fn append_if(
+        &self,
+        snapshot: Arc<Snapshot>,
+        entry: Entry,
+        accepts: impl Fn(&Arc<Snapshot>, &mut Arc<Snapshot>) -> bool,
+    ) -> Option<LaneSet> {
+        let (lanes, bytes) = (entry.lanes, entry.bytes() as u64);
+        let covered = self.queue.append_if(snapshot, entry, bytes, accepts)?;
+        let crosses_step = covered.start / WAKE_ALL_STEP_BYTES != covered.end / WAKE_ALL_STEP_BYTES;
+        Some(if crosses_step { self.all_lanes } else { lanes })
+    }
+
+    /// Grows with every entry.
+    pub fn position(&self) -> u64 {
+        self.queue.position()
+    }
+
+    /// The bytes of the entries that are still held.
+    pub fn backlog_bytes(&self) -> u64 {
+        self.queue.backlog()
+    }
+
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.backlog_bytes() < BACKLOG_BYTES_MAX
+    }
+
+    pub async fn wait_for_room(&self) {
+        if self.has_room() {
+            return;
+        }
+        let _first_in_line = self.turnstile.lock().await;
+        while !self.has_room() {
+            self.reclaimed.notified().await;
+        }
+    }
+
+    /// Frees what all lanes have read, if `cursor` has read enough to make that worth while.
+    #[inline]
+    pub fn reclaim_behind(&self, cursor: &Cursor) {
+        if cursor.unreclaimed() >= RECLAIM_STEP_BYTES {
+            self.reclaim();
+        }
+    }
+
+    pub fn reclaim(&self) {
+        self.queue.reclaim();
+        self.reclaimed.notify_one();
+    }
+}

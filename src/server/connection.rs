@@ -1,0 +1,301 @@
+//! A connection's task: reads, takes turns, writes its own replies until a lane does, and departs.
+
+use std::future::poll_fn;
+use std::io::{ErrorKind, IoSlice};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use tokio::time::{Sleep, sleep};
+
+use super::input::Input;
+use super::socket::Socket;
+use crate::broker::{Hub, Output};
+use crate::client::{Client, CloseReason};
+use crate::clock::Moment;
+use crate::delivery::Sink;
+use crate::memory::Charge;
+use crate::session::{Next, Session};
+
+/// After a read of this size more is likely to be there, and other tasks go first.
+const BUSY_READ_BYTES: usize = 32 * 1024;
+
+/// How long a closing connection waits for its peer to take the last output, and how often it looks.
+const LINGER_TIME_MAX: Duration = Duration::from_secs(60);
+const LINGER_STEP: Duration = Duration::from_millis(10);
+
+struct Connection {
+    hub: Arc<Hub>,
+    socket: Arc<Socket>,
+    session: Session,
+    input: Input,
+    /// The last turn ended before the input did.
+    has_requests_left: bool,
+    used_log: bool,
+    /// Until the TLS handshake is done and the client has logged in.
+    handshake_deadline: Option<Pin<Box<Sleep>>>,
+    above_soft_limit: Option<Pin<Box<Sleep>>>,
+    charge: Charge,
+}
+
+/// Why the task stops polling its socket.
+enum Pause {
+    LogIsFull,
+    After(Next),
+}
+
+/// Serves an admitted client to the end.
+pub fn spawn(hub: &Arc<Hub>, socket: Socket, client: Arc<Client>) {
+    let (socket, config) = (Arc::new(socket), hub.config());
+    let session = Session::new(Output::new(client, Arc::clone(&socket) as Arc<dyn Sink>), &config);
+    let timeout = config.settings.handshake_timeout;
+    let has_deadline = !timeout.is_zero() && (!session.is_authenticated || socket.is_handshaking());
+    // Boxed, so that the task does not hold one copy for each frame that it passes through.
+    let mut connection = Box::new(Connection {
+        hub: Arc::clone(hub),
+        socket,
+        session,
+        input: Input::default(),
+        has_requests_left: false,
+        used_log: false,
+        handshake_deadline: has_deadline.then(|| Box::pin(sleep(timeout))),
+        above_soft_limit: None,
+        charge: hub.meter.charge(0),
+    });
+    hub.spawn(move |hub| async move {
+        let reason = connection.serve().await;
+        // Rare waits are boxed, to keep the task of an idle connection small.
+        Box::pin(connection.close(reason)).await;
+        let client = Arc::clone(connection.client());
+        drop(connection);
+        hub.forget(&client, reason);
+    });
+}
+
+impl Connection {
+    fn client(&self) -> &Arc<Client> {
+        &self.session.output.client
+    }
+
+    async fn serve(&mut self) -> CloseReason {
+        loop {
+            match poll_fn(|context| self.poll_turns(context)).await {
+                Pause::After(Next::End(reason)) => return reason,
+                Pause::After(Next::Read | Next::Yield) => tokio::task::yield_now().await,
+                Pause::After(Next::Wait(waiting)) => {
+                    let end = Box::pin(waiting.resolve(&mut self.session)).await;
+                    self.hub.deliver(self.hub.send_replies(&mut self.session.output, Moment::now()));
+                    if let Some(reason) = end {
+                        return reason;
+                    }
+                }
+                Pause::LogIsFull => {
+                    Box::pin(self.hub.wait_for_room()).await;
+                    self.used_log = false;
+                }
+            }
+        }
+    }
+
+    fn poll_turns(&mut self, context: &mut Context<'_>) -> Poll<Pause> {
+        self.client().register(context.waker());
+        let pause = loop {
+            match self.poll_turn(context) {
+                Poll::Ready(Ok(None)) => {}
+                Poll::Ready(Ok(Some(pause))) => break Poll::Ready(pause),
+                Poll::Ready(Err(reason)) => break Poll::Ready(Pause::After(Next::End(reason))),
+                Poll::Pending => break Poll::Pending,
+            }
+        };
+        self.report_memory();
+        pause
+    }
+
+    /// Writes the replies of the last turn, reads, and takes the next.
+    #[inline]
+    fn poll_turn(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Pause>, CloseReason>> {
+        if self.poll_flush(context)?.is_pending() {
+            self.check_output_limits(context);
+        }
+        self.check_handshake(context);
+        if let Some(closure) = self.client().closure() {
+            return Poll::Ready(Err(closure.reason));
+        }
+        if self.hub.is_stopping() {
+            return Poll::Ready(Err(CloseReason::Shutdown));
+        }
+        let unsent = self.session.output.unsent().len() + self.client().backlog_bytes.get();
+        if unsent > 0 && unsent > self.hub.config().settings.client_reply_buffer_limit {
+            return Poll::Pending;
+        }
+        if self.used_log && !self.hub.log.has_room() {
+            if !self.has_requests_left {
+                ready!(self.socket.poll_readable(context)).map_err(|_| CloseReason::Broken)?;
+            }
+            return Poll::Ready(Ok(Some(Pause::LogIsFull)));
+        }
+        let received = if self.has_requests_left { 0 } else { ready!(self.poll_read(context))? };
+        let progress = self.session.take_turn(&self.hub, self.input.unhandled());
+        self.input.consume(progress.consumed);
+        self.used_log = progress.used_log;
+        self.has_requests_left = !matches!(progress.next, Next::Read) && !self.input.unhandled().is_empty();
+        if matches!(progress.next, Next::Read) && received < BUSY_READ_BYTES {
+            return Poll::Ready(Ok(None));
+        }
+        // An error will show again at the next write.
+        let _ = self.poll_flush(context);
+        Poll::Ready(Ok(Some(Pause::After(progress.next))))
+    }
+
+    #[inline]
+    fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<usize, CloseReason>> {
+        ready!(self.socket.poll_readable(context)).map_err(|_| CloseReason::Broken)?;
+        let before = self.input.unhandled().len();
+        let outcome = match self.socket.poll_read(context, self.input.buffer()) {
+            Poll::Ready(Ok(true)) => {
+                let received = self.input.unhandled().len() - before;
+                self.client().activity.bytes_in.add(received);
+                let counters = self.hub.stats.local();
+                counters.reads.add(1);
+                counters.bytes_in.add(received);
+                return Poll::Ready(Ok(received));
+            }
+            Poll::Ready(Ok(false)) => Poll::Ready(Err(CloseReason::Left)),
+            Poll::Ready(Err(error)) => {
+                tracing::debug!(client = %self.client(), %error, "cannot read");
+                Poll::Ready(Err(CloseReason::Broken))
+            }
+            Poll::Pending => Poll::Pending,
+        };
+        self.input.consume(0);
+        outcome
+    }
+
+    /// Writes the connection's own replies, if no lane does.
+    #[inline]
+    fn poll_flush(&mut self, context: &mut Context<'_>) -> Poll<Result<(), CloseReason>> {
+        let output = &mut self.session.output;
+        if output.is_attached() || output.unsent().is_empty() && !self.socket.needs_flush() {
+            return Poll::Ready(Ok(()));
+        }
+        let mut may_be_full = output.client.activity.reply_bytes.get() > 0;
+        loop {
+            let part = [IoSlice::new(output.unsent())];
+            let parts = if part[0].is_empty() { &[][..] } else { &part };
+            let result = if may_be_full {
+                ready!(self.socket.poll_write(context, parts))
+            } else {
+                self.socket.try_write(parts)
+            };
+            may_be_full = true;
+            let written = match result {
+                Ok(written) => written,
+                Err(error) if error.kind() == ErrorKind::WouldBlock => continue,
+                Err(_) => return Poll::Ready(Err(CloseReason::Broken)),
+            };
+            output.mark_sent(written.bytes);
+            let counters = self.hub.stats.local();
+            counters.writes.add(1);
+            counters.bytes_out.add(written.bytes);
+            if output.unsent().is_empty() && !written.needs_flush {
+                self.above_soft_limit = None;
+                return Poll::Ready(Ok(()));
+            }
+            output.client.activity.touch(Moment::now());
+        }
+    }
+
+    /// The `normal` class of `client-output-buffer-limit`, for replies that did not fit the socket.
+    fn check_output_limits(&mut self, context: &mut Context<'_>) {
+        let limit = self.hub.config().settings.output_limits.normal;
+        let unsent = self.session.output.unsent().len();
+        self.report_memory();
+        if limit.hard_bytes > 0 && unsent > limit.hard_bytes {
+            self.client().close(CloseReason::OutputHardLimit);
+        } else if limit.soft_bytes == 0 || unsent <= limit.soft_bytes {
+            self.above_soft_limit = None;
+        } else if self
+            .above_soft_limit
+            .get_or_insert_with(|| Box::pin(sleep(limit.soft_time)))
+            .as_mut()
+            .poll(context)
+            .is_ready()
+        {
+            self.client().close(CloseReason::OutputSoftLimit);
+        }
+    }
+
+    #[inline]
+    fn check_handshake(&mut self, context: &mut Context<'_>) {
+        let Some(deadline) = &mut self.handshake_deadline else { return };
+        let has_passed = deadline.as_mut().poll(context).is_ready();
+        if self.session.may_proceed(&self.hub.config()) && !self.socket.is_handshaking() {
+            self.handshake_deadline = None;
+        } else if has_passed {
+            self.client().close(CloseReason::HandshakeTimeout);
+        }
+    }
+
+    #[inline]
+    fn report_memory(&mut self) {
+        let output = &self.session.output;
+        let activity = &output.client.activity;
+        activity.input_bytes.set(self.input.unhandled().len());
+        activity.input_capacity.set(self.input.capacity());
+        activity.reply_bytes.set(output.unsent().len());
+        let replies = if output.unsent().is_empty() { 0 } else { output.replies.bytes.capacity() };
+        self.charge.set(self.input.capacity() + replies + activity.multi_bytes.get());
+    }
+
+    /// Unless the client was closed or its socket broke, its output is written first.
+    async fn close(&mut self, reason: CloseReason) {
+        if reason == CloseReason::Broken {
+            self.client().close(reason);
+        }
+        (self.input, self.session.queue) = (Input::default(), None);
+        self.client().activity.multi_bytes.set(0);
+        poll_fn(|context| self.poll_last_replies(context)).await;
+        let (hub, socket) = (Arc::clone(&self.hub), Arc::clone(&self.socket));
+        {
+            // A client that is blocked in a write of its own would never read its last output.
+            let mut discarding = std::pin::pin!(socket.discard_input());
+            let mut departing = std::pin::pin!(hub.depart(&self.session.output));
+            tokio::select! {
+                biased;
+                () = &mut departing => {}
+                _ = &mut discarding => departing.await,
+            }
+        }
+        if self.client().closure().is_none() {
+            self.linger().await;
+        }
+    }
+
+    fn poll_last_replies(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        self.client().register(context.waker());
+        if self.client().closure().is_none() && self.poll_flush(context).is_pending() {
+            self.check_output_limits(context);
+            if self.client().closure().is_none() {
+                let _ = std::pin::pin!(self.socket.discard_input()).poll(context);
+                return Poll::Pending;
+            }
+        }
+        Poll::Ready(())
+    }
+
+    /// Closing a socket with unread input resets it, which destroys the output still on its way.
+    async fn linger(&self) {
+        self.socket.finish_writing();
+        let start = Moment::now();
+        while self.socket.has_output_in_flight()
+            && start.elapsed() < LINGER_TIME_MAX
+            && self.client().closure().is_none()
+        {
+            let step = LINGER_STEP.max(start.elapsed() / 8);
+            if tokio::time::timeout(step, self.socket.discard_input()).await.is_ok() {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,234 @@
+//! Listening sockets, and the admission of what they accept.
+
+use std::fs::{self, Permissions};
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileTypeExt, PermissionsExt};
+use std::os::unix::net::UnixStream;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::connection;
+use super::refusal::{self, Refusal};
+use crate::broker::Hub;
+use crate::client::Origin;
+use crate::settings::{BindAddress, Settings};
+use crate::throttle::Throttle;
+
+/// The pause after `accept` fails. Without descriptors it would fail again at once.
+pub const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+pub struct Listener {
+    socket: AsyncFd<Socket>,
+    transport: Transport,
+}
+
+enum Transport {
+    Tcp,
+    Tls,
+    Unix(SocketFile),
+}
+
+/// Removes the file when the listener goes.
+struct SocketFile {
+    path: PathBuf,
+    name: Arc<str>,
+}
+
+impl Drop for SocketFile {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.path);
+    }
+}
+
+/// Listens on `port` at each of the `bind` addresses. Port 0 lets the system choose.
+pub fn bind_tcp(settings: &Settings, port: u16) -> Result<Vec<Socket>, String> {
+    let mut sockets = Vec::new();
+    for &BindAddress { ip, optional } in &settings.bind {
+        let address = SocketAddr::new(ip, port);
+        match bind_address(address, settings) {
+            Ok(socket) => sockets.push(socket),
+            Err(error) if optional && error.kind() != ErrorKind::AddrInUse => {
+                tracing::info!(%address, %error, "skipped an optional address");
+            }
+            Err(error) => return Err(format!("cannot listen on {address}: {error}")),
+        }
+    }
+    Ok(sockets)
+}
+
+fn bind_address(address: SocketAddr, settings: &Settings) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.bind(&address.into())?;
+    listen(socket, settings)
+}
+
+fn bind_unix(path: &Path, settings: &Settings) -> io::Result<Socket> {
+    // A socket file that nobody answers at was left by a server that did not end cleanly.
+    if fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket())
+        && UnixStream::connect(path).is_err()
+    {
+        fs::remove_file(path)?;
+    }
+    let socket = Socket::new(Domain::UNIX, Type::STREAM, None)?;
+    socket.bind(&SockAddr::unix(path)?)?;
+    if settings.unixsocketperm != 0 {
+        fs::set_permissions(path, Permissions::from_mode(settings.unixsocketperm))?;
+    }
+    listen(socket, settings)
+}
+
+fn listen(socket: Socket, settings: &Settings) -> io::Result<Socket> {
+    socket.listen(i32::try_from(settings.tcp_backlog).unwrap_or(i32::MAX))?;
+    socket.set_nonblocking(true)?;
+    Ok(socket)
+}
+
+impl Listener {
+    /// Every listener for clients that the settings ask for. With `any_port`, the plain TCP one is
+    /// on a port that the system chooses.
+    pub fn bind_all(settings: &Settings, any_port: bool) -> Result<Vec<Self>, String> {
+        let mut bound = Vec::new();
+        if settings.port != 0 || any_port {
+            bound.extend(
+                bind_tcp(settings, settings.port)?.into_iter().map(|socket| (socket, Transport::Tcp)),
+            );
+        }
+        if settings.tls.port != 0 {
+            bound.extend(
+                bind_tcp(settings, settings.tls.port)?.into_iter().map(|socket| (socket, Transport::Tls)),
+            );
+        }
+        if let Some(path) = &settings.unixsocket {
+            let socket = bind_unix(path, settings)
+                .map_err(|error| format!("cannot listen on {}: {error}", path.display()))?;
+            bound.push((
+                socket,
+                Transport::Unix(SocketFile { path: path.clone(), name: path.to_string_lossy().into() }),
+            ));
+        }
+        let register = |(socket, transport)| {
+            let socket = AsyncFd::with_interest(socket, Interest::READABLE)
+                .map_err(|error| format!("cannot listen: {error}"))?;
+            Ok(Self { socket, transport })
+        };
+        bound.into_iter().map(register).collect()
+    }
+
+    /// The address, if this is a listener for plain TCP.
+    pub fn plain_address(&self) -> Option<SocketAddr> {
+        matches!(self.transport, Transport::Tcp).then(|| self.tcp_address()).flatten()
+    }
+
+    fn tcp_address(&self) -> Option<SocketAddr> {
+        self.socket.get_ref().local_addr().ok()?.as_socket()
+    }
+
+    pub fn describe(&self) -> String {
+        match (&self.transport, self.tcp_address()) {
+            (Transport::Unix(file), _) => format!("unix:{}", file.name),
+            (Transport::Tls, Some(address)) => format!("tls:{address}"),
+            (_, address) => address.map(|address| address.to_string()).unwrap_or_default(),
+        }
+    }
+
+    pub async fn accept_for_ever(&self, hub: &Arc<Hub>) {
+        let failures = Throttle::default();
+        loop {
+            match self.socket.async_io(Interest::READABLE, accept).await {
+                Ok((socket, peer)) => {
+                    if let Err(error) = self.admit(hub, socket, &peer) {
+                        tracing::debug!(%error, "cannot set up a connection");
+                    }
+                }
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
+                Err(error) => {
+                    hub.stats.local().accept_errors.add(1);
+                    if let Some(unlogged) = failures.admit() {
+                        tracing::warn!(%error, unlogged, "cannot accept connections for now");
+                    }
+                    tokio::time::sleep(ACCEPT_RETRY).await;
+                }
+            }
+        }
+    }
+
+    fn admit(&self, hub: &Arc<Hub>, socket: Socket, peer: &SockAddr) -> io::Result<()> {
+        let (config, fd) = (hub.config(), socket.as_raw_fd());
+        let origin = match (&self.transport, peer.as_socket()) {
+            (Transport::Unix(file), _) => Origin::Unix { path: Arc::clone(&file.name), fd },
+            (_, peer) => {
+                let (peer, local) =
+                    peer.zip(socket.local_addr()?.as_socket()).ok_or(ErrorKind::InvalidData)?;
+                tune(&socket, config.settings.tcp_keepalive)?;
+                Origin::Tcp { peer, local, fd }
+            }
+        };
+        let tls = config.tls.clone().filter(|_| matches!(self.transport, Transport::Tls));
+        let socket = super::socket::Socket::new(socket, tls)?;
+        let is_open_to_all = config.users.default_user().needs_no_password();
+        if config.settings.protected_mode && is_open_to_all && !is_local(&origin) {
+            refusal::spawn(hub, socket, Refusal::ProtectedMode);
+        } else if let Some(client) = hub.admit(origin) {
+            connection::spawn(hub, socket, client);
+        } else {
+            refusal::spawn(hub, socket, Refusal::TooManyClients);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn accept(listener: &Socket) -> io::Result<(Socket, SockAddr)> {
+    listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn accept(listener: &Socket) -> io::Result<(Socket, SockAddr)> {
+    let (socket, peer) = listener.accept()?;
+    socket.set_nonblocking(true)?;
+    Ok((socket, peer))
+}
+
+fn tune(socket: &Socket, keepalive: Duration) -> io::Result<()> {
+    socket.set_tcp_nodelay(true)?;
+    if !keepalive.is_zero() {
+        // Redis's schedule: a silent peer is given up after twice the time. Linux takes 15 bits.
+        let keepalive = keepalive.min(Duration::from_secs(i16::MAX as u64));
+        let interval = (keepalive / 3).max(Duration::from_secs(1));
+        socket.set_tcp_keepalive(
+            &TcpKeepalive::new().with_time(keepalive).with_interval(interval).with_retries(3),
+        )?;
+    }
+    Ok(())
+}
+
+/// Redis's rule: 127.0.0.1, ::1 and the Unix socket.
+fn is_local(origin: &Origin) -> bool {
+    !matches!(origin, Origin::Tcp { peer, .. } if !matches!(peer.ip().to_canonical(), IpAddr::V4(Ipv4Addr::LOCALHOST) | IpAddr::V6(Ipv6Addr::LOCALHOST)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_and_unix_clients_are_local() {
+        let from = |peer: &str| {
+            is_local(&Origin::Tcp { peer: peer.parse().unwrap(), local: peer.parse().unwrap(), fd: 0 })
+        };
+        assert!(from("127.0.0.1:1") && from("[::1]:1") && from("[::ffff:127.0.0.1]:1"));
+        assert!(!from("192.0.2.1:1") && !from("[2001:db8::1]:1") && !from("[::ffff:192.0.2.1]:1"));
+        assert!(is_local(&Origin::Unix { path: "s".into(), fd: 0 }));
+    }
+}

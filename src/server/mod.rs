@@ -1,0 +1,99 @@
+//! Sockets and tasks: the only part that knows of the network.
+
+mod connection;
+mod http;
+mod input;
+mod listener;
+mod metrics;
+mod refusal;
+mod socket;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use tokio::runtime::Runtime;
+use tokio::task::JoinSet;
+
+use crate::broker::{Config, Hooks, Hub};
+use crate::process;
+use crate::settings::Settings;
+use listener::Listener;
+
+/// Descriptors that clients cannot have: listeners, the runtime, files, refusals and scrapes.
+const RESERVED_FILES: usize = 16 + refusal::PATIENT_REFUSALS_MAX + http::CONNECTIONS_MAX;
+
+/// Threads that take over while workers run something long. Beyond them, such work queues up.
+const SPARE_THREADS_MAX: usize = 256;
+
+/// A runtime for one server.
+pub fn runtime(workers: usize) -> Result<Runtime, String> {
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(workers)
+        .max_blocking_threads(SPARE_THREADS_MAX)
+        .thread_name("fanwire-worker")
+        .enable_all()
+        .build()
+        .map_err(|error| format!("cannot start {workers} workers: {error}"))
+}
+
+/// A running broker with its listeners.
+pub struct Server {
+    pub hub: Arc<Hub>,
+    /// Of the listeners for plain TCP.
+    pub addresses: Vec<SocketAddr>,
+    /// Every listener for clients, for the log.
+    pub endpoints: Vec<String>,
+    accepting: JoinSet<()>,
+}
+
+impl Server {
+    /// Starts on the current runtime. With `any_port`, port 0 asks for a free port, not for none.
+    pub fn start(mut settings: Settings, any_port: bool, hooks: Hooks) -> Result<Self, String> {
+        settings.maxclients = fit_maxclients(settings.maxclients, process::open_file_limit());
+        let mut config = Config::load(settings)?;
+        let listeners = Listener::bind_all(&config.settings, any_port)?;
+        let http_listeners = http::bind(&config.settings)?;
+        let addresses: Vec<_> = listeners.iter().filter_map(Listener::plain_address).collect();
+        if let Some(address) = addresses.first() {
+            Arc::make_mut(&mut config.settings).port = address.port();
+        }
+        let endpoints = listeners.iter().map(Listener::describe).collect();
+
+        let hub = Hub::start(config, hooks);
+        let mut accepting = JoinSet::new();
+        for listener in listeners {
+            let hub = Arc::clone(&hub);
+            accepting.spawn(async move {
+                let _alarm = hub.panic_alarm();
+                listener.accept_for_ever(&hub).await;
+            });
+        }
+        for listener in http_listeners {
+            hub.spawn(|hub| http::serve(hub, listener));
+        }
+        Ok(Self { hub, addresses, endpoints, accepting })
+    }
+
+    /// Takes no more connections or publishes, and waits until every message that was counted has
+    /// been delivered or `shutdown-timeout` has passed. Returns how many clients were cut off.
+    pub async fn drain(mut self) -> usize {
+        self.accepting.shutdown().await;
+        self.hub.begin_shutdown();
+        let deadline = self.hub.settings().shutdown_timeout;
+        let _ = tokio::time::timeout(deadline, self.hub.clients.emptied()).await;
+        self.hub.clients.count()
+    }
+}
+
+fn fit_maxclients(wanted: usize, open_files: usize) -> usize {
+    let allowed = open_files.saturating_sub(RESERVED_FILES).max(1);
+    if wanted > allowed {
+        tracing::warn!(
+            wanted,
+            allowed,
+            open_files,
+            "maxclients is lowered to what the open-file limit allows"
+        );
+    }
+    if wanted == 0 { allowed } else { wanted.min(allowed) }
+}

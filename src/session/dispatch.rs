@@ -1,0 +1,331 @@
+//! Takes each request through the checks, in Redis's order, to its handler.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::turn::{Answers, Turn};
+use super::{Next, Progress, ReplyMode};
+use crate::broker::{Message, is_reserved};
+use crate::client::CloseReason;
+use crate::clock::Moment;
+use crate::commands::{self, Action, Error, Flags, Found, Row};
+use crate::protocol::{Args, Parsed, RequestLimits};
+use crate::routing::Kind;
+
+/// A turn ends after this long, or with this many bytes of replies, so that others get the worker
+/// and the replies get written.
+const TURN_TIME_MAX: Duration = Duration::from_millis(1);
+const TURN_REPLY_BYTES_MAX: usize = 256 * 1024;
+
+/// Frames are addressed with 32 bits, whatever the settings allow.
+const BULK_BYTES_MAX: usize = 1 << 30;
+
+/// Why a user may not run a command.
+pub enum Denial {
+    Command,
+    Channel,
+    /// A name that nobody may use.
+    Name(Error),
+}
+
+/// Consecutive publishes, which wait to be routed and appended together.
+#[derive(Default)]
+struct Pipeline<'a> {
+    messages: SmallVec<[Message<'a>; 4]>,
+    row: Option<Row>,
+}
+
+/// Whether a request was dealt with, or must be offered again in a later turn.
+#[derive(PartialEq, Eq)]
+enum Handled {
+    Yes,
+    NotYet,
+}
+
+impl Turn<'_> {
+    pub(super) fn run(mut self, input: &[u8]) -> Progress {
+        let (mut consumed, mut requests) = (0, 0);
+        let (mut args, mut pipeline) = (Args::new(), Pipeline::default());
+        while self.next.is_none() && self.client().closure().is_none() {
+            let limits = self.request_limits();
+            let (handled, len) = match self.session.parser.parse(&input[consumed..], &limits, &mut args) {
+                Ok(Parsed::Incomplete) => break,
+                Ok(Parsed::Array { len }) => (self.handle(&args, &mut pipeline), len),
+                Ok(Parsed::Inline { words, len }) => (self.handle_inline(&words, &mut pipeline), len),
+                Err(error) => {
+                    self.session.parser = Default::default();
+                    if self.flush(&mut pipeline) == Handled::Yes {
+                        self.replies().muted = self.session.reply_mode != ReplyMode::On;
+                        self.reject(None, &Error(error.reply_text()));
+                        self.end_after_reply(CloseReason::ProtocolError);
+                    }
+                    break;
+                }
+            };
+            if handled == Handled::Yes {
+                (consumed, requests) = (consumed + len, requests + 1);
+            }
+        }
+        self.flush(&mut pipeline);
+        self.finish(consumed, requests)
+    }
+
+    #[inline]
+    fn request_limits(&self) -> RequestLimits {
+        RequestLimits {
+            bulk_bytes_max: self.settings().proto_max_bulk_len.min(BULK_BYTES_MAX),
+            request_bytes_max: self.settings().client_query_buffer_limit,
+            authenticated: self.session.may_proceed(&self.config),
+        }
+    }
+
+    fn finish(mut self, consumed: usize, requests: usize) -> Progress {
+        self.finish_change();
+        if self.session.output.is_attached() {
+            self.used_log |= !self.session.output.unsent().is_empty();
+            self.lanes.add(self.hub.send_replies(&mut self.session.output, self.started));
+        }
+        let (activity, queue) = (&self.session.output.client.activity, self.session.queue.as_ref());
+        activity.touch(self.now);
+        activity.commands.add(requests);
+        activity.multi_commands.set(queue.map_or(0, |queue| queue.len() + 1));
+        activity.multi_bytes.set(queue.map_or(0, |queue| queue.bytes()));
+        let next = self.take_next();
+        self.hub.deliver(self.lanes);
+        Progress { consumed, next, used_log: self.used_log }
+    }
+
+    /// The words of an inline request do not outlive it, so they cannot join the pipeline.
+    fn handle_inline(&mut self, words: &[Vec<u8>], pipeline: &mut Pipeline<'_>) -> Handled {
+        if self.flush(pipeline) == Handled::NotYet {
+            return Handled::NotYet;
+        }
+        let (args, mut alone) = (words.iter().map(Vec::as_slice).collect::<Args<'_>>(), Pipeline::default());
+        let handled = self.handle(&args, &mut alone);
+        self.flush(&mut alone);
+        handled
+    }
+
+    #[inline]
+    fn handle<'input>(&mut self, args: &[&'input [u8]], pipeline: &mut Pipeline<'input>) -> Handled {
+        let found = (!args.is_empty()).then(|| commands::find(args));
+        if let Some(Found::Row(row)) = found
+            && let Action::Publish(kind) = row.action
+            && self.session.queue.is_none()
+            && self.session.reply_mode != ReplyMode::SkipNext
+            && self.check(row, args).is_ok()
+        {
+            if pipeline.row.is_some_and(|earlier| earlier.index != row.index)
+                && self.flush(pipeline) == Handled::NotYet
+            {
+                return Handled::NotYet;
+            }
+            pipeline.row = Some(row);
+            pipeline.messages.push(Message { kind, channel: args[1], payload: args[2] });
+            return Handled::Yes;
+        }
+        if self.flush(pipeline) == Handled::NotYet {
+            return Handled::NotYet;
+        }
+        self.handle_alone(found, args)
+    }
+
+    /// Publishes the pipeline. Returns whether the request after it can be handled in this turn.
+    #[inline]
+    fn flush(&mut self, pipeline: &mut Pipeline<'_>) -> Handled {
+        if let Some(row) = pipeline.row.take() {
+            self.finish_change();
+            self.replies().muted = self.session.reply_mode == ReplyMode::Off;
+            self.publish(&pipeline.messages, Answers::Each);
+            self.count_calls(row, pipeline.messages.len());
+            pipeline.messages.clear();
+        }
+        if self.forwarding.is_some() {
+            self.next.get_or_insert(Next::Yield);
+            return Handled::NotYet;
+        }
+        Handled::Yes
+    }
+
+    #[inline(never)]
+    fn handle_alone(&mut self, found: Option<Found>, args: &[&[u8]]) -> Handled {
+        let mode = self.session.reply_mode;
+        if mode == ReplyMode::SkipNext {
+            self.session.reply_mode = ReplyMode::On;
+        }
+        self.replies().muted = mode != ReplyMode::On;
+        match found {
+            None => {}
+            Some(Found::Http) => self.client().close(CloseReason::ProtocolError),
+            Some(Found::Unknown(error)) => self.refuse(None, &error),
+            Some(Found::Row(row)) => {
+                if self.admit(row, args) == Handled::NotYet {
+                    self.session.reply_mode = mode;
+                    return Handled::NotYet;
+                }
+            }
+        }
+        self.session.hold = None;
+        let is_long = self.now.since(self.started) > TURN_TIME_MAX;
+        if is_long || self.session.output.unsent().len() > self.unsent_before + TURN_REPLY_BYTES_MAX {
+            self.next.get_or_insert(Next::Yield);
+        }
+        Handled::Yes
+    }
+
+    /// Refuses, queues or runs a known command.
+    fn admit(&mut self, row: Row, args: &[&[u8]]) -> Handled {
+        let is_queued = self.session.queue.is_some() && !row.flags.has(Flags::NOT_QUEUED);
+        if row.flags.has(Flags::CONTROL) && !is_queued {
+            let (change, output) = self.change_and_output();
+            change.pace(output);
+            self.refresh_config();
+        } else {
+            self.finish_change();
+        }
+        self.client().activity.last_command.set(row.index + 1);
+        match self.check(row, args) {
+            Err(error) => self.refuse(Some(row), &error),
+            Ok(()) if is_queued => self.enqueue(row, args),
+            Ok(()) => match self.hold_upstream(row, args) {
+                None => return Handled::NotYet,
+                Some(Err(error)) => self.refuse(Some(row), &error),
+                Some(Ok(())) => self.call(row, args),
+            },
+        }
+        // It may have changed the settings, or this very user.
+        if self.change.is_some() || row.name == "exec" {
+            self.refresh_config();
+        }
+        Handled::Yes
+    }
+
+    #[inline]
+    fn check(&self, row: Row, args: &[&[u8]]) -> Result<(), Error> {
+        if !row.takes(args.len()) {
+            return Err(Error::arity(row.name));
+        }
+        if !self.session.may_proceed(&self.config) && !row.flags.has(Flags::NO_AUTH) {
+            return Err("NOAUTH Authentication required.".into());
+        }
+        self.permit(row, args).map_err(|denial| self.describe(denial, row))?;
+        if !row.flags.has(Flags::WHILE_SUBSCRIBED) && self.session.is_in_subscribed_mode() {
+            let allowed =
+                "only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";
+            return Err(format!("ERR Can't execute '{}': {allowed}", row.name).into());
+        }
+        Ok(())
+    }
+
+    /// Whether the user may run the command on these names.
+    #[inline]
+    pub fn permit(&self, row: Row, args: &[&[u8]]) -> Result<(), Denial> {
+        if !row.flags.has(Flags::NO_AUTH) && !self.session.user.may_run(row.name, row.categories) {
+            return Err(Denial::Command);
+        }
+        let (kind, names) = row.guarded_names(args);
+        for name in names {
+            if !self.may_use(kind, name) {
+                return Err(Denial::Channel);
+            }
+            if name.len() > self.settings().max_name_length {
+                return Err(Denial::Name(
+                    "ERR channel name or pattern is longer than max-name-length".into(),
+                ));
+            }
+            if is_reserved(name) && !matches!(row.action, Action::Subscribe(_)) {
+                return Err(Denial::Name(
+                    "ERR names that start with '__fanwire__:' are reserved for the server".into(),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn may_use(&self, kind: Kind, name: &[u8]) -> bool {
+        let user = &self.session.user;
+        if kind == Kind::Pattern { user.may_use_pattern(name) } else { user.may_use_channel(name) }
+    }
+
+    /// Does what a revocation would have done, had the client held these names already.
+    pub fn close_unless_permitted(&mut self, kind: Kind, names: &[&[u8]]) {
+        if !names.iter().all(|name| self.may_use(kind, name)) {
+            let (change, output) = self.change_and_output();
+            change.close(&output.client, CloseReason::Revoked);
+        }
+    }
+
+    #[cold]
+    fn describe(&self, denial: Denial, row: Row) -> Error {
+        match denial {
+            Denial::Command => {
+                let after = format!(" has no permissions to run the '{}' command", row.name);
+                Error::quoting("NOPERM User ", self.session.user.name(), &after)
+            }
+            Denial::Channel => "NOPERM No permissions to access a channel".into(),
+            Denial::Name(error) => error,
+        }
+    }
+
+    fn enqueue(&mut self, row: Row, args: &[&[u8]]) {
+        let (commands_max, bytes_max) =
+            (self.settings().max_multi_commands, self.settings().client_query_buffer_limit);
+        let Some(queue) = &mut self.session.queue else { return };
+        if queue.len() >= commands_max {
+            self.refuse(
+                Some(row),
+                &format!("ERR too many queued commands: max-multi-commands is {commands_max}").into(),
+            );
+        } else if queue.bytes() + args.iter().map(|arg| arg.len()).sum::<usize>() > bytes_max {
+            self.refuse(
+                Some(row),
+                &"ERR the queued commands are larger than client-query-buffer-limit".into(),
+            );
+        } else {
+            queue.push(row, args);
+            self.replies().simple("QUEUED");
+        }
+    }
+
+    /// Answers a request that does not run, which also spoils an open transaction.
+    fn refuse(&mut self, row: Option<Row>, error: &Error) {
+        if row.is_some_and(|row| row.name == "exec") {
+            self.session.queue = None;
+            let reason = error.0.strip_prefix(b"ERR ").unwrap_or(&error.0);
+            return self
+                .reject(row, &Error([b"EXECABORT Transaction discarded because of: ", reason].concat()));
+        }
+        if let Some(queue) = &mut self.session.queue {
+            queue.doom();
+        }
+        self.reject(row, error);
+    }
+
+    pub fn reject(&mut self, row: Option<Row>, error: &Error) {
+        if let Some(row) = row {
+            self.hub.stats.local_command(row.index).rejected.add(1);
+        }
+        self.hub.stats.local().error_replies.add(1);
+        self.replies().error(&error.0);
+    }
+
+    /// Runs a command that has passed the checks.
+    pub fn call(&mut self, row: Row, args: &[&[u8]]) {
+        if let Err(error) = row.run(self, args) {
+            self.hub.stats.local_command(row.index).failed.add(1);
+            self.reject(None, &error);
+        }
+        self.count_calls(row, 1);
+    }
+
+    #[inline]
+    fn count_calls(&mut self, row: Row, calls: usize) {
+        let before = std::mem::replace(&mut self.now, Moment::now());
+        let counters = self.hub.stats.local_command(row.index);
+        counters.calls.add(calls);
+        counters.nanos.add_nanos(self.now.since(before));
+        self.client().activity.last_command.set(row.index + 1);
+    }
+}

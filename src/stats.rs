@@ -1,0 +1,133 @@
+//! Counters. Each thread adds to a shard of its own, and a reader sums the shards.
+
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use crossbeam_utils::CachePadded;
+
+use crate::client::CloseReason;
+
+/// Room for every row of the command table.
+pub const COMMANDS_MAX: usize = 96;
+
+/// The upper bounds of the publish-to-write histogram. One more bucket takes the rest.
+pub const LATENCY_BOUNDS_MICROS: [u64; 16] = [
+    25, 50, 100, 250, 500, 1_000, 2_500, 5_000, 10_000, 25_000, 50_000, 100_000, 250_000, 500_000, 1_000_000,
+    5_000_000,
+];
+
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    #[inline]
+    pub fn add(&self, amount: usize) {
+        self.0.fetch_add(amount as u64, Relaxed);
+    }
+
+    #[inline]
+    pub fn add_nanos(&self, time: Duration) {
+        self.0.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct CommandCounters {
+    pub calls: Counter,
+    pub nanos: Counter,
+    /// Refused before it ran.
+    pub rejected: Counter,
+    /// Ran, and answered with an error.
+    pub failed: Counter,
+}
+
+#[derive(Debug, Default)]
+pub struct Counters {
+    pub connections_accepted: Counter,
+    /// By `maxclients` or protected mode.
+    pub connections_refused: Counter,
+    /// By [`CloseReason`].
+    pub connections_closed: [Counter; CloseReason::ALL.len()],
+    pub accept_errors: Counter,
+    pub authentication_failures: Counter,
+    pub error_replies: Counter,
+    pub bytes_in: Counter,
+    pub bytes_out: Counter,
+    pub reads: Counter,
+    pub writes: Counter,
+    pub messages_published: Counter,
+    /// Queued for a subscriber.
+    pub deliveries: Counter,
+    /// Queued, and then removed by `drop-oldest`.
+    pub deliveries_dropped: Counter,
+    /// A publish looked its routes up again because they had changed.
+    pub publish_conflicts: Counter,
+    /// A publish lost so often that it took the control lock.
+    pub publish_lock_fallbacks: Counter,
+    /// A connection was not read because the log was full.
+    pub publisher_pauses: Counter,
+    /// For each write of messages, the age of the oldest.
+    pub latency_buckets: [Counter; LATENCY_BOUNDS_MICROS.len() + 1],
+    pub latency_nanos: Counter,
+}
+
+impl Counters {
+    #[inline]
+    pub fn record_latency(&self, age: Duration) {
+        let micros = age.as_nanos().div_ceil(1000) as u64;
+        self.latency_buckets[LATENCY_BOUNDS_MICROS.partition_point(|&bound| bound < micros)].add(1);
+        self.latency_nanos.add_nanos(age);
+    }
+}
+
+#[derive(Debug)]
+struct Shard {
+    counters: Counters,
+    commands: [CommandCounters; COMMANDS_MAX],
+}
+
+#[derive(Debug)]
+pub struct Stats {
+    shards: Box<[CachePadded<Shard>]>,
+}
+
+impl Stats {
+    pub fn new(workers: usize) -> Self {
+        let shard = |_| Shard {
+            counters: Counters::default(),
+            commands: std::array::from_fn(|_| Default::default()),
+        };
+        // Spare shards keep the workers apart although other threads count too.
+        Self { shards: (0..(workers * 2 + 2).next_power_of_two()).map(shard).map(CachePadded::new).collect() }
+    }
+
+    #[inline]
+    fn shard(&self) -> &Shard {
+        static THREADS: AtomicUsize = AtomicUsize::new(0);
+        thread_local!(static THREAD: usize = THREADS.fetch_add(1, Relaxed));
+        &self.shards[THREAD.with(|thread| thread & (self.shards.len() - 1))]
+    }
+
+    /// This thread's counters.
+    #[inline]
+    pub fn local(&self) -> &Counters {
+        &self.shard().counters
+    }
+
+    /// This thread's counters for the command at `index` in the table.
+    #[inline]
+    pub fn local_command(&self, index: usize) -> &CommandCounters {
+        &self.shard().commands[index]
+    }
+
+    pub fn total(&self, counter: impl Fn(&Counters) -> &Counter) -> u64 {
+        self.shards.iter().map(|shard| counter(&shard.counters).0.load(Relaxed)).fold(0, u64::wrapping_add)
+    }
+
+    pub fn command_total(&self, index: usize, counter: impl Fn(&CommandCounters) -> &Counter) -> u64 {
+        self.shards
+            .iter()
+            .map(|shard| counter(&shard.commands[index]).0.load(Relaxed))
+            .fold(0, u64::wrapping_add)
+    }
+}

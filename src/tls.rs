@@ -1,0 +1,64 @@
+//! Builds the TLS configuration from the files that the settings name.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::WebPkiClientVerifier;
+use rustls::{RootCertStore, ServerConfig, version};
+
+use crate::settings::{AuthClients, TlsSettings};
+
+/// Returns `None` if there is no TLS port.
+pub fn load(settings: &TlsSettings) -> Result<Option<Arc<ServerConfig>>, String> {
+    if settings.port == 0 {
+        return Ok(None);
+    }
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let chain = read_certificates("tls-cert-file", &settings.cert_file)?;
+    let key_file = required("tls-key-file", &settings.key_file)?;
+    let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| {
+        format!("cannot read a private key from tls-key-file {}: {error}", key_file.display())
+    })?;
+
+    let verifier = if settings.auth_clients == AuthClients::No {
+        WebPkiClientVerifier::no_client_auth()
+    } else {
+        let mut roots = RootCertStore::empty();
+        roots.add_parsable_certificates(read_certificates("tls-ca-cert-file", &settings.ca_cert_file)?);
+        let builder = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::clone(&provider));
+        let builder = if settings.auth_clients == AuthClients::Optional {
+            builder.allow_unauthenticated()
+        } else {
+            builder
+        };
+        builder.build().map_err(|error| format!("tls-ca-cert-file cannot verify clients: {error}"))?
+    };
+
+    let versions = [(settings.tls12, &version::TLS12), (settings.tls13, &version::TLS13)];
+    let versions: Vec<_> =
+        versions.into_iter().filter_map(|(is_on, version)| is_on.then_some(version)).collect();
+    let config = ServerConfig::builder_with_provider(provider)
+        .with_protocol_versions(&versions)
+        .map_err(|error| format!("tls-protocols cannot be used: {error}"))?
+        .with_client_cert_verifier(verifier)
+        .with_single_cert(chain, key)
+        .map_err(|error| format!("tls-cert-file and tls-key-file cannot be used together: {error}"))?;
+    Ok(Some(Arc::new(config)))
+}
+
+fn required<'a>(setting: &str, path: &'a Option<PathBuf>) -> Result<&'a Path, String> {
+    path.as_deref().ok_or_else(|| format!("tls-port needs {setting}"))
+}
+
+fn read_certificates(setting: &str, path: &Option<PathBuf>) -> Result<Vec<CertificateDer<'static>>, String> {
+    let path = required(setting, path)?;
+    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
+        Ok(certificates) if certificates.is_empty() => {
+            Err(format!("{setting} {} holds no certificate", path.display()))
+        }
+        Ok(certificates) => Ok(certificates),
+        Err(error) => Err(format!("cannot read {setting} {}: {error}", path.display())),
+    }
+}
