@@ -40,6 +40,15 @@ fn colour(results: &Results, name: &str) -> RGBAColor {
     .mix(1.0 / (earlier + 1) as f64)
 }
 
+/// Room for the longest name of a server, in pixels.
+fn name_width(results: &Results) -> i32 {
+    results.names().map(|name| name.chars().count().min(30) as i32).max().unwrap_or(0) * 8
+}
+
+fn label_style(anchor: HPos) -> TextStyle<'static> {
+    (FONT, 16).into_font().color(&INK).pos(Pos::new(anchor, VPos::Center))
+}
+
 fn draw(height: u32, title: &str, body: impl FnOnce(&Area) -> Result<()>) -> Result<Option<String>> {
     let mut svg = String::new();
     {
@@ -77,23 +86,21 @@ fn bar_panel(results: &Results, case: &CaseResult, panel: &Area) -> Result<()> {
         .filter_map(|name| Some((name, case.servers.get(name)?.metrics.get(&metric)?)))
         .collect();
     let longest = bars.iter().map(|(_, summary)| summary.max).fold(f64::MIN_POSITIVE, f64::max);
-    let name_width = results.names().map(|name| name.chars().count().min(30) as i32).max().unwrap_or(0) * 8;
-    let left = 24 + name_width;
+    let left = 24 + name_width(results);
     let x = |value: f64| {
         left + (value / longest * LONGEST_BAR * f64::from(panel.dim_in_pixel().0 as i32 - left)) as i32
     };
-    let text = |anchor| (FONT, 16).into_font().color(&INK).pos(Pos::new(anchor, VPos::Center));
 
     let direction = if metric.more_is_better() { "more" } else { "less" };
     let title = format!("{}: {} ({direction} is better)", printable(&case.name), metric.label());
     panel.draw_text(&title, &(FONT, 17, FontStyle::Bold).into_font().color(&INK), (16, 8))?;
     for (index, (name, summary)) in bars.into_iter().enumerate() {
         let y = 42 + (index as u32 * BAR_PITCH) as i32;
-        panel.draw_text(&printable(name), &text(HPos::Right), (left - 8, y))?;
+        panel.draw_text(&printable(name), &label_style(HPos::Right), (left - 8, y))?;
         let end = x(summary.median).max(left + 1);
         panel.draw(&Rectangle::new([(left, y - 9), (end, y + 9)], colour(results, name).filled()))?;
         panel.draw(&PathElement::new([(x(summary.min), y), (x(summary.max), y)], INK))?;
-        panel.draw_text(&metric.show(summary.median), &text(HPos::Left), (x(summary.max) + 6, y))?;
+        panel.draw_text(&metric.show(summary.median), &label_style(HPos::Left), (x(summary.max) + 6, y))?;
     }
     Ok(())
 }
@@ -158,7 +165,8 @@ fn lines(
     let x_range = span(points.clone().map(|point| point.0));
     let y_range = span(points.map(|point| point.1).chain(y_mark));
     draw(500, title, |area| {
-        let mut chart = ChartBuilder::on(area)
+        let (area, legend) = area.split_horizontally(WIDTH as i32 - name_width(results) - 32);
+        let mut chart = ChartBuilder::on(&area)
             .margin(16)
             .x_label_area_size(48)
             .y_label_area_size(88)
@@ -180,15 +188,15 @@ fn lines(
         chart.draw_series(y_mark.map(|y| PathElement::new([(x_range.start, y), (x_range.end, y)], INK)))?;
         for (name, points) in &series {
             let colour = colour(results, name);
-            chart
-                .draw_series(LineSeries::new(points.iter().copied(), colour.stroke_width(2)))?
-                .label(printable(name))
-                .legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], colour.stroke_width(3)));
+            chart.draw_series(LineSeries::new(points.iter().copied(), colour.stroke_width(2)))?;
             chart.draw_series(points.iter().map(|&point| Circle::new(point, 4, colour.filled())))?;
         }
-        let mut legend = chart.configure_series_labels();
-        legend.position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.85)).border_style(GRID);
-        Ok(legend.label_font((FONT, 16).into_font().color(&INK)).draw()?)
+        for (index, (name, _)) in series.iter().enumerate() {
+            let y = 28 + index as i32 * BAR_PITCH as i32;
+            legend.draw(&Circle::new((6, y), 5, colour(results, name).filled()))?;
+            legend.draw_text(&printable(name), &label_style(HPos::Left), (18, y))?;
+        }
+        Ok(())
     })
 }
 

@@ -26,7 +26,7 @@ use crate::target::{duration, positive_duration};
 use crate::{FORMAT_VERSION, Verdict, report};
 
 /// A server's sweep of the rate ends once it delivers less than this share of what is offered.
-const KEPT_UP_SHARE: f64 = 0.8;
+const KEPT_UP_SHARE: f64 = 0.7;
 
 #[derive(Args)]
 pub struct CompareArgs {
