@@ -60,6 +60,11 @@ enum Verdict {
 }
 
 fn main() -> ExitCode {
+    // The server has a command line and signal handlers of its own, so nothing here may come first.
+    let mut arguments = std::env::args_os().skip(1);
+    if arguments.next().is_some_and(|first| first == server::SERVE) {
+        return fanwire::cli::run(arguments);
+    }
     match execute(&Cli::parse()) {
         Ok(Verdict::Passed) => ExitCode::SUCCESS,
         Ok(Verdict::Failed) => ExitCode::from(1),

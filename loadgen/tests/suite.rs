@@ -1,0 +1,110 @@
+//! The commands that start a fanwire themselves. Nothing here depends on how fast it is.
+
+mod support;
+
+use std::fs;
+use std::path::Path;
+
+use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
+use serde_json::{Value, json};
+use support::{command, finish};
+
+const BRIEF: &str = "--duration 100ms --warmup 0 --no-pin";
+
+fn read_json(path: &Path) -> Value {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn every_scenario_runs_clean_on_the_built_in_fanwire() {
+    for scenario in
+        ["broadcast", "crowd", "chatty", "rooms", "direct", "patterns", "large", "pair", "rooms@500"]
+    {
+        let arguments =
+            format!("{scenario} --subscribers 100 --resp mixed --verify all --workers 2 --json {BRIEF}");
+        let document = finish(&mut command(&arguments), 0).json();
+        assert_eq!(document["version"], 1);
+        assert!(document["result"]["deliveries"].as_u64().unwrap() > 0, "{scenario}");
+    }
+}
+
+#[test]
+fn compare_writes_results_a_log_and_a_report() {
+    let directory = tempfile::tempdir().unwrap();
+    let cases = "large,pair,broadcast+churn,broadcast+tls,publish+suffixes,rate/100,fanout/10,payload/16";
+    let arguments =
+        format!("compare --servers fanwire,wire --workers 2 --only {cases} --rounds 2 --output . {BRIEF}");
+    let stdout = finish(command(&arguments).current_dir(&directory), 0).stdout;
+    assert!(stdout.contains("fanwire:2") && stdout.contains("Targets"), "{stdout}");
+
+    let results = read_json(&directory.path().join("results.json"));
+    assert_eq!((&results["version"], &results["complete"]), (&json!(1), &json!(true)));
+    assert_eq!(results["servers"][0]["version"], env!("CARGO_PKG_VERSION"));
+    assert_eq!(results["cases"].as_array().unwrap().len(), cases.split(',').count());
+    for case in results["cases"].as_array().unwrap() {
+        for server in ["fanwire", "fanwire:2"] {
+            let rounds = &case["servers"][server]["metrics"][case["headline"][0].as_str().unwrap()]["rounds"];
+            assert_eq!(rounds.as_array().unwrap().len(), 2, "{case}");
+        }
+    }
+    assert!(results["cases"][1]["servers"]["wire"]["metrics"]["p50_us"]["median"].as_f64().unwrap() > 0.0);
+
+    let log = fs::read(directory.path().join("latency.hlog")).unwrap();
+    let rounds = IntervalLogIterator::new(&log).filter(|entry| match entry.as_ref().unwrap() {
+        LogEntry::Interval(interval) => interval.tag().unwrap().as_str() == "pair|fanwire",
+        _ => false,
+    });
+    assert_eq!(rounds.count(), 2);
+
+    let report = fs::read_to_string(directory.path().join("report.md")).unwrap();
+    for plot in ["scenarios.svg", "rate.svg", "fanout.svg", "payload.svg"] {
+        assert!(report.contains(&format!("({plot})")), "{report}");
+        assert!(fs::read_to_string(directory.path().join(plot)).unwrap().contains("fanwire:2"));
+    }
+}
+
+#[test]
+fn a_missing_peer_comes_with_advice() {
+    let stderr = finish(command("compare --servers valkey").env("PATH", ""), 2).stderr;
+    assert!(stderr.contains("apt install valkey-server") && stderr.contains("--valkey-bin"), "{stderr}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_soak_reports_its_samples() {
+    let output = command("soak --duration 3s --rate 100 --json --no-pin").output().unwrap();
+    let document: Value = serde_json::from_slice(&output.stdout).unwrap();
+    // Three seconds on a busy machine cannot show flatness, so the verdict is only held to its reasons.
+    assert_eq!(output.status.success(), document["failures"] == json!([]));
+    assert!(document["result"]["faults"].as_object().unwrap().values().all(|count| count == 0), "{document}");
+    assert!(document["result"]["deliveries"].as_u64().unwrap() > 0);
+    assert!(document["samples"][0]["descriptors"].as_u64().unwrap() > 0);
+    assert!(document["after"]["descriptors"].as_u64() <= document["before"]["descriptors"].as_u64());
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn ctrl_c_leaves_no_server_and_no_files() {
+    use rustix::process::{Pid, Signal, kill_process};
+    use std::io::{BufRead, BufReader};
+
+    let directory = tempfile::tempdir().unwrap();
+    let mut soak = command("soak --duration 60s --rate 10 --no-pin");
+    let mut loadgen =
+        soak.env("TMPDIR", directory.path()).stderr(std::process::Stdio::piped()).spawn().unwrap();
+    let mut progress = BufReader::new(loadgen.stderr.take().unwrap()).lines();
+    assert!(progress.next().unwrap().unwrap().contains("RSS"));
+    let processes_in_directory = || {
+        let working_directories =
+            fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path().join("cwd"));
+        working_directories
+            .filter(|link| fs::read_link(link).is_ok_and(|path| path.starts_with(&directory)))
+            .count()
+    };
+    assert_eq!(processes_in_directory(), 1);
+
+    kill_process(Pid::from_child(&loadgen), Signal::INT).unwrap();
+    assert_eq!(loadgen.wait().unwrap().code(), Some(130));
+    assert_eq!(processes_in_directory(), 0);
+    assert_eq!(fs::read_dir(&directory).unwrap().count(), 0);
+}
