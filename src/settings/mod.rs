@@ -76,6 +76,7 @@ pub struct Settings {
     pub logfile: Option<PathBuf>,
     /// May hold credentials.
     pub upstream: Option<String>,
+    pub link: LinkSettings,
     /// Absolute. The other paths have already been joined to it.
     pub dir: Option<PathBuf>,
     pub config_file: Option<PathBuf>,
@@ -116,6 +117,7 @@ impl Default for Settings {
             log_format: LogFormat::Text,
             logfile: None,
             upstream: None,
+            link: LinkSettings::default(),
             dir: None,
             config_file: None,
         }
@@ -168,7 +170,8 @@ impl Settings {
         let TlsSettings { cert_file, key_file, ca_cert_file, .. } = &mut self.tls;
         let paths =
             [&mut self.unixsocket, &mut self.aclfile, &mut self.logfile, cert_file, key_file, ca_cert_file];
-        for path in paths.into_iter().flatten() {
+        let LinkSettings { ca_cert_file, cert_file, key_file, credentials_file, .. } = &mut self.link;
+        for path in paths.into_iter().chain([ca_cert_file, cert_file, key_file, credentials_file]).flatten() {
             *path = dir.join(&path);
         }
     }

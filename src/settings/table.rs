@@ -1,5 +1,7 @@
 //! The table of settings.
 
+use std::time::Duration;
+
 use tracing::level_filters::LevelFilter;
 
 use super::row::{Row, row};
@@ -205,4 +207,28 @@ pub(super) static ROWS: &[Row] = &[
         .get(|s| show_url(s.upstream.as_deref()))
         .help("Broker to relay through. CONFIG GET masks its credentials.")
         .secret(),
+    row("upstream-timeout", "SECONDS", "5")
+        .one(|s, v| integer(v, 1, 3600).map(|value| s.link.timeout = Duration::from_secs(value)))
+        .get(|s| show(s.link.timeout.as_secs()))
+        .help("Silence after which the link to the upstream counts as broken."),
+    row("upstream-ca-cert-file", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.link.ca_cert_file = value))
+        .get(|s| show_path(s.link.ca_cert_file.as_deref()))
+        .help("Authorities to trust for the upstream, in PEM, in place of the system's."),
+    row("upstream-cert-file", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.link.cert_file = value))
+        .get(|s| show_path(s.link.cert_file.as_deref()))
+        .help("The certificate to present to the upstream, in PEM."),
+    row("upstream-key-file", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.link.key_file = value))
+        .get(|s| show_path(s.link.key_file.as_deref()))
+        .help("Its private key, in PEM and not encrypted."),
+    row("upstream-credentials-file", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.link.credentials_file = value))
+        .get(|s| show_path(s.link.credentials_file.as_deref()))
+        .help("A NATS .creds file, or a file with an NKey seed."),
+    row("upstream-subject-prefix", "SUBJECT", "fanwire")
+        .one(|s, v| utf8(v).map(|value| s.link.subject_prefix = value))
+        .get(|s| show(&s.link.subject_prefix))
+        .help("What the NATS subject of every channel starts with."),
 ];

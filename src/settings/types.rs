@@ -38,6 +38,30 @@ impl Default for TlsSettings {
     }
 }
 
+/// The `upstream-*` settings: how a relay reaches its upstream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LinkSettings {
+    pub timeout: Duration,
+    pub ca_cert_file: Option<PathBuf>,
+    pub cert_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    pub credentials_file: Option<PathBuf>,
+    pub subject_prefix: String,
+}
+
+impl Default for LinkSettings {
+    fn default() -> Self {
+        Self {
+            timeout: Duration::from_secs(5),
+            ca_cert_file: None,
+            cert_file: None,
+            key_file: None,
+            credentials_file: None,
+            subject_prefix: "fanwire".into(),
+        }
+    }
+}
+
 /// Whether a TLS client must present a certificate.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum AuthClients {

@@ -127,10 +127,13 @@ pub(super) fn show_path(path: Option<&Path>) -> Vec<u8> {
     path.map(|path| path.as_os_str().as_bytes().to_vec()).unwrap_or_default()
 }
 
+pub(super) fn utf8(text: &[u8]) -> Parsed<String> {
+    Ok(str::from_utf8(text).map_err(|_| "argument must be UTF-8")?.to_owned())
+}
+
 /// Empty text means no URL.
 pub(super) fn url(text: &[u8]) -> Parsed<Option<String>> {
-    let url = str::from_utf8(text).map_err(|_| "argument must be UTF-8")?;
-    Ok((!url.is_empty()).then(|| url.to_owned()))
+    Ok(Some(utf8(text)?).filter(|url| !url.is_empty()))
 }
 
 /// The URL without its credentials or query. It errs towards hiding, since a password may hold any character.
