@@ -13,6 +13,7 @@ mod log;
 mod memory;
 mod process;
 mod protocol;
+mod relay;
 mod routing;
 mod server;
 mod session;

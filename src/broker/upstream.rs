@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use ahash::HashSet;
 use bytes::Bytes;
 
 use super::Hub;
@@ -115,6 +116,18 @@ impl Hub {
             }
             change.close_subscribers(CloseReason::UpstreamGap, |member| {
                 !listeners.as_ref().is_some_and(|listeners| listeners.contains(member.slot))
+            });
+            self.deliver(change.finish());
+        });
+    }
+
+    /// Closes the subscribers of names that the upstream no longer sends.
+    pub fn close_subscribers_of(&self, names: &HashSet<(Kind, Name)>) {
+        super::off_worker(|| {
+            let mut change = self.begin_change();
+            change.close_subscribers(CloseReason::UpstreamGap, |member| {
+                let has_one = |kind| member.names(kind).any(|name| names.contains(&(kind, name.clone())));
+                Kind::ALL.into_iter().any(has_one)
             });
             self.deliver(change.finish());
         });

@@ -43,6 +43,7 @@ fn print(text: &str) -> Result<(), String> {
 
 fn check(loaded: Loaded) -> Result<(), String> {
     let summary = loaded.ignored_summary();
+    crate::relay::check(&loaded.settings)?;
     Config::load(loaded.settings)?;
     summary.as_deref().map_or(Ok(()), print)?;
     print("The configuration is valid.")

@@ -60,6 +60,8 @@ impl Server {
         let endpoints = listeners.iter().map(Listener::describe).collect();
 
         let hub = Hub::start(config, hooks);
+        // Before any client is accepted, or it would be served as by a server that stands alone.
+        crate::relay::start(&hub)?;
         let mut accepting = JoinSet::new();
         for listener in listeners {
             let hub = Arc::clone(&hub);

@@ -1,0 +1,167 @@
+//! The relay as the core sees it. It outlives links, and sends each command to the one that is up.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+use tokio::sync::{RwLock, watch};
+
+use super::session::{Session, down};
+use crate::broker::Hub;
+use crate::broker::upstream::{Hold, LinkStatus, Outgoing, Pending, Refusal, Upstream};
+use crate::routing::{Kind, Name};
+
+/// A command that comes just after the start waits this long for the first link rather than fail.
+const FIRST_LINK_WAIT: Duration = Duration::from_secs(1);
+
+pub struct Node {
+    /// Weak, because the hub owns this.
+    hub: Weak<Hub>,
+    kind: &'static str,
+    address: ArcSwap<String>,
+    /// The session of the link that exists, also while it is still resubscribing.
+    current: ArcSwapOption<Session>,
+    /// The session that takes commands.
+    open: RwLock<Option<Arc<Session>>>,
+    /// Whether `open` holds a session, for those who cannot wait for its lock.
+    up: AtomicBool,
+    starting: watch::Sender<bool>,
+    started_at: Instant,
+    pub totals: Arc<Totals>,
+}
+
+#[derive(Default)]
+pub struct Totals {
+    links: AtomicU64,
+    messages_in: AtomicU64,
+    messages_out: AtomicU64,
+}
+
+impl Totals {
+    pub fn count_in(&self, messages: usize) {
+        self.messages_in.fetch_add(messages as u64, Relaxed);
+    }
+}
+
+impl Node {
+    pub fn new(hub: &Arc<Hub>, kind: &'static str, address: String) -> Self {
+        Self {
+            hub: Arc::downgrade(hub),
+            kind,
+            address: ArcSwap::from_pointee(address),
+            current: ArcSwapOption::empty(),
+            open: RwLock::new(None),
+            up: AtomicBool::new(false),
+            starting: watch::Sender::new(true),
+            started_at: Instant::now(),
+            totals: Arc::default(),
+        }
+    }
+
+    pub fn connected(&self, session: &Arc<Session>, address: String) {
+        self.address.store(Arc::new(address));
+        self.current.store(Some(session.clone()));
+    }
+
+    /// Lets commands through. `resubscribed` says that subscribers stayed while the link was down: whatever
+    /// they did about the first notice, they have missed more since, so they are told again.
+    pub async fn open(&self, hub: &Hub, session: &Arc<Session>, resubscribed: bool) {
+        // Locked throughout, so that a client who has heard the notice finds the link open, and one who
+        // subscribes now is not closed for a gap before its time.
+        let mut open = self.open.write().await;
+        self.totals.links.fetch_add(1, Relaxed);
+        self.up.store(true, Relaxed);
+        if resubscribed {
+            hub.announce_gap();
+        }
+        *open = Some(session.clone());
+        self.end_starting();
+    }
+
+    /// Refuses commands from now on. Returns whether the link was up, in which case the gap is announced.
+    pub async fn close(&self, hub: &Hub) -> bool {
+        let was_up = self.open.write().await.take().is_some();
+        self.up.store(false, Relaxed);
+        self.current.store(None);
+        if was_up {
+            hub.announce_gap();
+        }
+        was_up
+    }
+
+    pub fn end_starting(&self) {
+        self.starting.send_replace(false);
+    }
+
+    /// The open session, and the number of gaps before it.
+    async fn session(&self) -> Result<(Arc<Session>, u64), Refusal> {
+        let find = || async {
+            let open = self.open.read().await;
+            Some((open.clone()?, self.hub.upgrade()?.gaps()))
+        };
+        if let Some(found) = find().await {
+            return Ok(found);
+        }
+        let deadline = self.started_at + FIRST_LINK_WAIT;
+        let mut starting = self.starting.subscribe();
+        _ = tokio::time::timeout_at(deadline.into(), starting.wait_for(|starting| !starting)).await;
+        find().await.ok_or_else(down)
+    }
+
+    async fn publish(
+        &self,
+        messages: Vec<Outgoing>,
+        atomic: bool,
+    ) -> Result<Vec<Result<(), Refusal>>, Refusal> {
+        let (session, _) = self.session().await?;
+        let results = session.publish(messages, atomic).await?;
+        let taken = results.iter().filter(|result| result.is_ok()).count();
+        self.totals.messages_out.fetch_add(taken as u64, Relaxed);
+        Ok(results)
+    }
+}
+
+impl Upstream for Arc<Node> {
+    fn hold(&self, names: Vec<(Kind, Name)>) -> Pending<Result<Hold, Refusal>> {
+        let node = self.clone();
+        Box::pin(async move {
+            let (session, gaps_before) = node.session().await?;
+            let held = session.hold(names).await?;
+            if let Some((_, refusal)) = held.refusals().next() {
+                return Err(refusal);
+            }
+            Ok(Hold { gaps_before, guard: Box::new(held) })
+        })
+    }
+
+    fn forward(&self, messages: Vec<Outgoing>, atomic: bool) -> Pending<Vec<Result<(), Refusal>>> {
+        let node = self.clone();
+        let count = messages.len();
+        Box::pin(async move {
+            node.publish(messages, atomic).await.unwrap_or_else(|refusal| vec![Err(refusal); count])
+        })
+    }
+
+    fn vacated(&self, kind: Kind, name: &Name) {
+        if let Some(session) = &*self.current.load() {
+            session.interest.lock().check_later(&(kind, name.clone()), Instant::now());
+        }
+    }
+
+    fn status(&self) -> LinkStatus {
+        LinkStatus {
+            kind: self.kind,
+            address: String::clone(&self.address.load()),
+            up: self.up.load(Relaxed),
+            reconnects: self.totals.links.load(Relaxed).saturating_sub(1),
+            subscriptions: self
+                .current
+                .load()
+                .as_ref()
+                .map_or(0, |session| session.interest.lock().confirmed()),
+            messages_in: self.totals.messages_in.load(Relaxed),
+            messages_out: self.totals.messages_out.load(Relaxed),
+        }
+    }
+}

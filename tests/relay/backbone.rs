@@ -1,0 +1,98 @@
+//! Upstreams of each kind, ready for use.
+
+use std::ffi::OsString;
+
+use crate::peers::{Peer, stable_port};
+use crate::support::{Client, eventually};
+
+/// A fanwire that can be frozen, killed and restarted on its port.
+pub fn fanwire(args: &[&str]) -> Peer {
+    Peer::start(env!("CARGO_BIN_EXE_fanwire"), "ready to accept connections", |port, _| {
+        ["--port", &port.to_string(), "--workers", "2"].iter().chain(args).map(OsString::from).collect()
+    })
+}
+
+pub fn url(scheme: &str, server: &Peer) -> String {
+    format!("{scheme}://{}", server.addr())
+}
+
+/// Lists all the servers, starting with the one at `first`.
+pub fn list_url(scheme: &str, servers: &[Peer], first: usize) -> String {
+    let addresses =
+        servers.iter().cycle().skip(first).take(servers.len()).map(|server| server.addr().to_string());
+    format!("{scheme}://{}", addresses.collect::<Vec<_>>().join(","))
+}
+
+pub fn redis_cluster() -> [Peer; 3] {
+    let bus_ports = [(); 3].map(|()| stable_port().to_string());
+    let servers =
+        bus_ports.each_ref().map(|port| Peer::redis(&["--cluster-enabled", "yes", "--cluster-port", port]));
+    let mut clients = servers.each_ref().map(|server| Client::tcp(server.addr()));
+    for (index, slots) in ["0 5000", "5001 10000", "10001 16383"].into_iter().enumerate() {
+        let next = (index + 1) % 3;
+        clients[index].check(&format!("CLUSTER ADDSLOTSRANGE {slots}"), "OK");
+        clients[index]
+            .check(&format!("CLUSTER MEET 127.0.0.1 {} {}", servers[next].port(), bus_ports[next]), "OK");
+    }
+    for client in &mut clients {
+        eventually("the cluster forms", || {
+            let nodes = client.call("CLUSTER NODES");
+            client.call("CLUSTER INFO").text().contains("cluster_state:ok")
+                && nodes.text().lines().filter(|line| line.contains(" connected ")).count() == 3
+        });
+    }
+    servers
+}
+
+pub fn nats_cluster() -> [Peer; 3] {
+    let routes = [(); 3].map(|()| format!("nats://127.0.0.1:{}", stable_port()));
+    let all = routes.join(",");
+    let servers = routes
+        .each_ref()
+        .map(|own| Peer::nats(&["--cluster_name", "test", "--cluster", own, "--routes", &all]));
+    for server in &servers {
+        eventually("the cluster forms", || {
+            let info = crate::nats_client::NatsClient::connect(server).info;
+            servers.iter().all(|member| info.contains(&format!("\"{}\"", member.addr())))
+        });
+    }
+    servers
+}
+
+/// A master and its replica, which want the password `for-redis`, and a Sentinel that wants `for-sentinel`.
+pub struct Monitored {
+    pub master: Peer,
+    pub replica: Peer,
+    pub sentinel: Peer,
+}
+
+impl Monitored {
+    pub fn start() -> Self {
+        let access =
+            ["--requirepass", "for-redis", "--masterauth", "for-redis", "--repl-diskless-sync-delay", "0"];
+        let master = Peer::redis(&access);
+        let port = master.port().to_string();
+        let replica = Peer::redis(&[&access[..], &["--replicaof", "127.0.0.1", &port]].concat());
+        replica.wait_for_log("Finished with success");
+        let sentinel = Peer::sentinel(&format!(
+            "requirepass for-sentinel\nsentinel monitor main 127.0.0.1 {port} 1\nsentinel auth-pass main for-redis\n\
+             sentinel down-after-milliseconds main 3000\nsentinel failover-timeout main 5000"
+        ));
+        let monitored = Self { master, replica, sentinel };
+        let mut client = monitored.sentinel_client();
+        eventually("the Sentinel knows the replica", || {
+            client.call("SENTINEL REPLICAS main").to_string().contains("master-link-status ok")
+        });
+        monitored
+    }
+
+    pub fn sentinel_client(&self) -> Client {
+        let mut client = Client::tcp(self.sentinel.addr());
+        client.check("AUTH for-sentinel", "OK");
+        client
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis+sentinel://:for-redis@{}/main?sentinel-password=for-sentinel", self.sentinel.addr())
+    }
+}

@@ -1,0 +1,19 @@
+//! Relay nodes on every kind of upstream, as real processes.
+
+#[allow(dead_code)]
+#[path = "../support/peers.rs"]
+mod peers;
+#[path = "../support/mod.rs"]
+mod support;
+
+mod backbone;
+mod nats_client;
+mod node;
+mod scenarios;
+
+mod on_fanwire;
+mod on_nats;
+mod on_nats_with_access;
+mod on_redis;
+mod on_redis_with_failover;
+mod starting;

@@ -1,0 +1,161 @@
+//! Another fanwire as the upstream, which needs no other program.
+
+use crate::backbone::{fanwire, url};
+use crate::node::{self, GAP_NOTICE, LOST, assert_error, http_get, subscriber};
+use crate::scenarios::{self, Order, Witnesses};
+use crate::support::{Authority, Client, Server, Signal, eventually};
+
+#[test]
+fn three_nodes_see_every_message_in_one_order() {
+    let upstream = fanwire(&[]);
+    scenarios::three_nodes([(); 3].map(|()| url("redis", &upstream)), Order::OneForAll);
+}
+
+#[test]
+fn overlapping_subscriptions_get_one_copy_each() {
+    let upstream = fanwire(&[]);
+    scenarios::one_copy_for_each_subscription(&url("redis", &upstream));
+}
+
+#[test]
+fn any_name_works() {
+    let upstream = fanwire(&[]);
+    scenarios::any_name_works(&url("redis", &upstream));
+}
+
+#[test]
+fn recovers_from_a_kill() {
+    let mut upstream = fanwire(&[]);
+    scenarios::recovers_from_a_kill(&url("redis", &upstream), &mut upstream);
+}
+
+#[test]
+fn recovers_from_a_freeze() {
+    let upstream = fanwire(&[]);
+    scenarios::recovers_from_a_freeze(&url("redis", &upstream), &upstream);
+}
+
+#[test]
+fn batches_are_atomic() {
+    let upstream = fanwire(&[]);
+    scenarios::batches_are_atomic(&url("redis", &upstream));
+}
+
+#[test]
+fn holds_one_subscription_for_each_name() {
+    let upstream = fanwire(&[]);
+    let mut client = Client::tcp(upstream.addr());
+    scenarios::one_subscription_for_each_name(&url("redis", &upstream), || {
+        client.call("PUBSUB NUMPAT").integer() + client.numsub("c")
+    });
+}
+
+#[test]
+fn a_message_too_large_for_the_upstream_harms_nobody_else() {
+    for limit in [
+        ["--proto-max-bulk-len", "1mb"],
+        ["--client-query-buffer-limit", "1mb"],
+        ["--client-output-buffer-limit", "pubsub 1mb 0 0"],
+    ] {
+        let upstream = fanwire(&limit);
+        scenarios::oversize_harms_nobody_else(&url("redis", &upstream), (1 << 20) + 1);
+    }
+}
+
+#[test]
+fn a_gap_travels_down_a_tree() {
+    let mut root = fanwire(&[]);
+    let middle = node::start(&url("redis", &root), &[]);
+    let [leaf, idle_leaf] = [(); 2].map(|()| node::start(&format!("redis://{}", middle.address()), &[]));
+    let mut witnesses = Witnesses::join(&leaf);
+    root.kill();
+    witnesses.expect_gap();
+    scenarios::assert_refuses_while_down(&leaf);
+    node::wait_for_link(&idle_leaf, "down");
+    root.restart();
+    witnesses.expect_recovery(&leaf, &idle_leaf);
+}
+
+#[test]
+fn an_upstream_that_drops_messages_leaves_no_silent_gap() {
+    let upstream = fanwire(&[
+        "--slow-subscriber-policy",
+        "drop-oldest",
+        "--client-output-buffer-limit",
+        "pubsub 1mb 0 0",
+    ]);
+    let node = node::start(&url("redis", &upstream), &[]);
+    let mut listener = subscriber(&node, &[LOST, "c"]);
+    node.signal(Signal::STOP);
+    let mut publisher = Client::tcp(upstream.addr());
+    let padding = "x".repeat(64 * 1024);
+    for number in 0..1000 {
+        publisher.publish("c", format!("{number} {padding}"));
+    }
+    node.signal(Signal::CONT);
+    let mut received = (0..1000).map(|_| listener.read().to_string()).enumerate();
+    let odd_one = received.find(|(number, frame)| !frame.starts_with(&format!("message c {number} ")));
+    assert!(odd_one.is_some_and(|(_, frame)| frame == GAP_NOTICE));
+}
+
+#[test]
+fn a_forbidden_name_fails_only_those_who_ask_for_it() {
+    let upstream = fanwire(&["--user", "relay on >secret &open.* +@all"]);
+    let node = node::start(&format!("redis://relay:secret@{}", upstream.addr()), &[]);
+    let mut clients: Vec<_> = (0..40).map(|_| node.client()).collect();
+    for (number, client) in clients.iter_mut().enumerate() {
+        client.send(&format!("SUBSCRIBE open.{}{}", number / 2, ["", " closed"][number % 2]));
+    }
+    for (number, pair) in clients.chunks_mut(2).enumerate() {
+        pair[0].expect(&format!("subscribe open.{number} 1"));
+        assert_error(&pair[1].read(), "NOPERM");
+    }
+    let publisher = &mut clients[1];
+    assert_error(&publisher.call("PUBLISH closed x"), "NOPERM");
+    assert_eq!(publisher.publish("open.0", "x"), 1);
+    clients[0].expect("message open.0 x");
+}
+
+#[test]
+fn subscribers_of_a_name_that_becomes_forbidden_are_closed() {
+    let upstream = fanwire(&["--user", "relay on >secret &a &b +@all"]);
+    let node = node::start(&format!("redis://relay:secret@{}", upstream.addr()), &[]);
+    let (mut allowed, mut forbidden) = (subscriber(&node, &[LOST, "a"]), subscriber(&node, &[LOST, "b"]));
+    Client::tcp(upstream.addr()).check("ACL SETUSER relay resetchannels &a", "OK");
+    forbidden.expect(GAP_NOTICE);
+    forbidden.expect_closed();
+    allowed.expect(GAP_NOTICE);
+    allowed.expect(GAP_NOTICE);
+    node.client().publish("a", "x");
+    allowed.expect("message a x");
+}
+
+#[test]
+fn uses_tls_and_credentials() {
+    let authority = Authority::generate();
+    let upstream = Server::with(&["--requirepass", "secret/1"]).tls(&authority.issue("upstream")).start();
+    let own = authority.issue("node");
+    let trust = ["--upstream-ca-cert-file", &own.ca_cert_file];
+    let files = [&trust[..], &["--upstream-cert-file", &own.cert_file, "--upstream-key-file", &own.key_file]]
+        .concat();
+    let url = |credentials: &str| format!("rediss://{credentials}{}", upstream.tls_address());
+    scenarios::is_let_in(&url(":secret%2F1@"), &files);
+    scenarios::is_shut_out(&url(":secret@"), &files, "WRONGPASS");
+    scenarios::is_shut_out(&url(""), &files, "NOAUTH");
+    scenarios::is_shut_out(&url(":secret%2F1@"), &trust, "");
+    scenarios::is_shut_out(&url(":secret%2F1@"), &[], "certificate");
+}
+
+#[test]
+fn info_and_metrics_show_the_link() {
+    let upstream = fanwire(&[]);
+    let node = node::start(&url("redis", &upstream), &[]);
+    let _listener = subscriber(&node, &["c"]);
+    node.client().check("MPUBLISH c 1 2", "2");
+    Client::tcp(upstream.addr()).publish("c", "3");
+    let mut client = node.client();
+    eventually("all three are in", || client.info("upstream_messages_in") == 3);
+    assert_eq!((client.info("upstream_messages_out"), client.info("upstream_subscriptions")), (2, 1));
+    assert_eq!(node::link_field(&node, "upstream_address"), upstream.addr().to_string());
+    assert!(http_get(&node, "/metrics").contains("\nfanwire_upstream_up 1\n"));
+}

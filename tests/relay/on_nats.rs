@@ -1,0 +1,137 @@
+//! A NATS server or cluster as the upstream.
+
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
+use crate::backbone::{list_url, nats_cluster, url};
+use crate::nats_client::NatsClient;
+use crate::node::{self, assert_error, assert_relays, subscriber};
+use crate::peers::{Peer, stable_port};
+use crate::scenarios::{self, Order};
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn three_nodes_see_every_message_in_its_publisher_s_order() {
+    let upstream = Peer::nats(&[]);
+    scenarios::three_nodes([(); 3].map(|()| url("nats", &upstream)), Order::ForEachPublisher);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn overlapping_subscriptions_get_one_copy_each() {
+    let upstream = Peer::nats(&[]);
+    scenarios::one_copy_for_each_subscription(&url("nats", &upstream));
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn any_name_works() {
+    let upstream = Peer::nats(&[]);
+    scenarios::any_name_works(&url("nats", &upstream));
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn recovers_from_a_kill() {
+    let mut upstream = Peer::nats(&[]);
+    scenarios::recovers_from_a_kill(&url("nats", &upstream), &mut upstream);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn recovers_from_a_freeze() {
+    let upstream = Peer::nats(&[]);
+    scenarios::recovers_from_a_freeze(&url("nats", &upstream), &upstream);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn holds_one_subscription_for_each_name() {
+    let monitor = stable_port();
+    let upstream = Peer::nats(&["--http_port", &monitor.to_string()]);
+    scenarios::one_subscription_for_each_name(&url("nats", &upstream), || {
+        let mut stream = TcpStream::connect(("127.0.0.1", monitor)).unwrap();
+        stream.write_all(b"GET /connz?subs=1 HTTP/1.0\r\n\r\n").unwrap();
+        let mut report = String::new();
+        stream.read_to_string(&mut report).unwrap();
+        report.matches("\"fanwire.").count() as i64
+    });
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn a_message_too_large_for_the_upstream_harms_nobody_else() {
+    let upstream = Peer::nats(&[]);
+    scenarios::oversize_harms_nobody_else(&url("nats", &upstream), (1 << 20) + 1);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn the_longest_subject_and_payload_pass_and_a_longer_name_is_refused() {
+    let upstream = Peer::nats(&[]);
+    let node = node::start(&url("nats", &upstream), &[]);
+    let longest = "n".repeat(4000 - "fanwire.".len());
+    let mut listener = subscriber(&node, &[&longest]);
+    let mut client = node.client();
+    assert_error(&client.call(&format!("SUBSCRIBE {longest}n")), "too large for the upstream");
+    assert_error(&client.call(&format!("PUBLISH {longest}n x")), "too large for the upstream");
+    client.publish(&longest, vec![0; 1 << 20]);
+    assert_eq!(listener.read().items()[2].bytes().len(), 1 << 20);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn native_clients_share_the_channels() {
+    let upstream = Peer::nats(&[]);
+    let node = node::start(&url("nats", &upstream), &["--upstream-subject-prefix", "app.events"]);
+    let mut listener = subscriber(&node, &["news.sport"]);
+    listener.check("PSUBSCRIBE room:4?", "psubscribe room:4? 2");
+    let mut native = NatsClient::connect(&upstream);
+    native.subscribe("app.events.out.*");
+    for subject in ["news.sport", "room:.52", "room:.42"] {
+        native.publish(&format!("app.events.{subject}"), "in");
+    }
+    listener.expect("message news.sport in");
+    listener.expect("pmessage room:4? room:42 in");
+    node.client().publish("out.1", "hello");
+    assert_eq!(native.receive(), "app.events.out.1 hello");
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn a_burst_beyond_the_client_library_s_queue_loses_nothing() {
+    const BURST: usize = 100_000;
+    let upstream = Peer::nats(&[]);
+    let node = node::start(&url("nats", &upstream), &[]);
+    let mut listener = subscriber(&node, &["c"]);
+    let payloads = (0..BURST).map(|number| number.to_string());
+    assert_eq!(
+        node.client().call_args(["MPUBLISH".into(), "c".into()].into_iter().chain(payloads)).integer(),
+        BURST as i64
+    );
+    (0..BURST).for_each(|number| listener.expect(&format!("message c {number}")));
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn three_nodes_on_a_cluster_see_every_message_in_its_publisher_s_order() {
+    let servers = nats_cluster();
+    scenarios::three_nodes([0, 1, 2].map(|first| list_url("nats", &servers, first)), Order::ForEachPublisher);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn moves_to_a_server_of_the_cluster_that_was_not_listed() {
+    let mut servers = nats_cluster();
+    scenarios::moves_to_another_server(&url("nats", &servers[0]), &url("nats", &servers[2]), &mut servers);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn skips_a_listed_server_that_is_down() {
+    let upstream = Peer::nats(&[]);
+    assert_relays(&node::start(
+        &format!("nats://127.0.0.1:{},nats://{}", stable_port(), upstream.addr()),
+        &[],
+    ));
+}
