@@ -8,9 +8,9 @@ use crate::support::{Client, Server, Value, eventually};
 pub const LOST: &str = "__fanwire__:lost";
 pub const GAP_NOTICE: &str = "message __fanwire__:lost unknown";
 
-/// A node whose link may be down.
+/// A node whose link may be down. Unless `args` say otherwise, a busy machine is not taken for a dead link.
 pub fn launch(url: &str, args: &[&str]) -> Server {
-    Server::with(&["--upstream", url]).args(args).metrics().start()
+    Server::with(&["--upstream", url, "--upstream-timeout", "60"]).args(args).metrics().start()
 }
 
 /// A node whose link is up.

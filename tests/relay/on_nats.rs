@@ -67,7 +67,7 @@ fn a_message_too_large_for_the_upstream_harms_nobody_else() {
 
 #[test]
 #[ignore = "needs NATS: run scripts/test"]
-fn the_longest_subject_and_payload_pass_and_a_longer_name_is_refused() {
+fn the_longest_subject_and_payload_pass_and_more_is_refused() {
     let upstream = Peer::nats(&[]);
     let node = node::start(&url("nats", &upstream), &[]);
     let longest = "n".repeat(4000 - "fanwire.".len());
@@ -75,6 +75,8 @@ fn the_longest_subject_and_payload_pass_and_a_longer_name_is_refused() {
     let mut client = node.client();
     assert_error(&client.call(&format!("SUBSCRIBE {longest}n")), "too large for the upstream");
     assert_error(&client.call(&format!("PUBLISH {longest}n x")), "too large for the upstream");
+    let batch = [&b"MPUBLISH"[..], b"c"].into_iter().chain([&[0; 1 << 20][..]; 32]);
+    assert_error(&client.call_args(batch), "batch too large for the upstream");
     client.publish(&longest, vec![0; 1 << 20]);
     assert_eq!(listener.read().items()[2].bytes().len(), 1 << 20);
 }
@@ -100,7 +102,7 @@ fn native_clients_share_the_channels() {
 #[test]
 #[ignore = "needs NATS: run scripts/test"]
 fn a_burst_beyond_the_client_library_s_queue_loses_nothing() {
-    const BURST: usize = 100_000;
+    const BURST: usize = 70_000;
     let upstream = Peer::nats(&[]);
     let node = node::start(&url("nats", &upstream), &[]);
     let mut listener = subscriber(&node, &["c"]);

@@ -208,8 +208,11 @@ impl Witnesses {
         wait_for_link(sender, "up");
         node::wait_for_route(sender, node);
         let mut publisher = sender.client();
-        (0..Self::CHANNELS).for_each(|number| _ = publisher.publish(&format!("c{number}"), "again"));
-        publisher.publish("p.x", "again");
+        let channels = (0..Self::CHANNELS).map(|number| format!("c{number}")).chain(["p.x".into()]);
+        publisher.send_raw(
+            &channels.flat_map(|channel| encode(["PUBLISH", &channel, "again"])).collect::<Vec<_>>(),
+        );
+        (0..=Self::CHANNELS).for_each(|_| _ = publisher.read().integer());
         (0..Self::CHANNELS).for_each(|number| self.staying.expect(&format!("message c{number} again")));
         self.staying.expect("pmessage p.* p.x again");
         assert!(node.client().info("upstream_reconnects") >= 1);

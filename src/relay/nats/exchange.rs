@@ -20,8 +20,12 @@ use crate::broker::upstream::{Outgoing, Refusal};
 use crate::relay::heartbeat;
 use crate::relay::interest::Key;
 use crate::relay::link::{Change, Publish, Receipt, Requests, Verb, check_size, printable, refused};
+use crate::relay::session::weight;
 
 const PUBLISHES_PER_MARKER_MAX: usize = 256;
+/// Half the backlog at which a NATS server closes a subscriber by default. It also keeps the time short in
+/// which the link only sends, and the heartbeat hears nothing.
+const BATCH_BYTES_MAX: usize = 32 * 1024 * 1024;
 
 pub struct Exchange {
     connection: Connection,
@@ -134,8 +138,15 @@ impl Exchange {
         };
         let mut checked: Vec<_> = messages.iter().map(check).collect();
         // NATS has no transactions, but what is known to fail here need not leave half a batch behind.
-        if atomic && let Some(refusal) = checked.iter().find(|checked| checked.is_err()).cloned() {
-            checked.fill(refusal);
+        if atomic {
+            let whole = check_size("batch", messages.iter().map(weight).sum(), BATCH_BYTES_MAX).err();
+            if let Some(refusal) = checked
+                .iter()
+                .find_map(|checked| checked.as_ref().err().cloned())
+                .or(whole.filter(|_| messages.len() > 1))
+            {
+                checked.fill(Err(refusal));
+            }
         }
         let mut subjects = Vec::with_capacity(messages.len());
         let mut results = Vec::with_capacity(messages.len());
