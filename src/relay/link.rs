@@ -65,8 +65,10 @@ pub struct Change {
     pub verb: Verb,
     pub kind: Kind,
     pub names: Vec<Name>,
-    pub done: oneshot::Sender<Result<(), Refusal>>,
+    pub done: Done,
 }
+
+pub type Done = oneshot::Sender<Result<(), Refusal>>;
 
 pub struct Publish {
     pub messages: Vec<Outgoing>,
@@ -77,13 +79,14 @@ pub struct Publish {
 /// The way back to a publisher, and its share of the bytes that may be on their way to the upstream.
 pub struct Receipt {
     pub done: oneshot::Sender<Vec<Result<(), Refusal>>>,
-    pub _room: OwnedSemaphorePermit,
+    pub room: OwnedSemaphorePermit,
 }
 
 impl Receipt {
-    /// Takes one result for each message.
-    pub fn answer(self, results: Vec<Result<(), Refusal>>) {
+    /// Takes one result for each message. Keep the room until any copies for this node have come back.
+    pub fn answer(self, results: Vec<Result<(), Refusal>>) -> OwnedSemaphorePermit {
         _ = self.done.send(results);
+        self.room
     }
 }
 

@@ -10,8 +10,11 @@ use super::interest::{Interest, Key, Leftover};
 use super::link::{DOWN, Publish, Receipt};
 use crate::broker::upstream::{Outgoing, Refusal};
 
-/// Publishers wait while this much is unanswered. It fills a 10 Gbit/s link with a round trip of 6 ms.
-const UNANSWERED_BYTES_MAX: usize = 8 * 1024 * 1024;
+/// Publishers wait while this much is on its way to the upstream and back. It fills a 10 Gbit/s link with a
+/// round trip of over a millisecond, and several copies of it fit in an upstream's default backlog.
+const ROOM_BYTES: usize = 4 * 1024 * 1024;
+/// No publish asks for this last part of the room, so a link may be slow to give back less than it.
+pub const SPARE_BYTES: usize = 256 * 1024;
 /// What a message costs beyond its channel and payload.
 const MESSAGE_OVERHEAD_BYTES: usize = 128;
 /// Publishes that the link has not picked up yet.
@@ -37,7 +40,7 @@ impl Session {
     pub fn new() -> (Arc<Self>, mpsc::Receiver<Publish>) {
         let (publishes, receiver) = mpsc::channel(QUEUED_PUBLISHES_MAX);
         let interest = Mutex::new(Interest::new(Instant::now()));
-        let room = Arc::new(Semaphore::new(UNANSWERED_BYTES_MAX));
+        let room = Arc::new(Semaphore::new(ROOM_BYTES));
         (Arc::new(Self { interest, wanted: Notify::new(), publishes, room }), receiver)
     }
 
@@ -64,10 +67,10 @@ impl Session {
         atomic: bool,
     ) -> Result<Vec<Result<(), Refusal>>, Refusal> {
         let bytes: usize = messages.iter().map(weight).sum();
-        let share = bytes.min(UNANSWERED_BYTES_MAX) as u32;
+        let share = bytes.min(ROOM_BYTES - SPARE_BYTES) as u32;
         let room = self.room.clone().acquire_many_owned(share).await.map_err(|_| down())?;
         let (done, results) = oneshot::channel();
-        let receipt = Receipt { done, _room: room };
+        let receipt = Receipt { done, room };
         self.publishes.send(Publish { messages, atomic, receipt }).await.map_err(|_| down())?;
         results.await.map_err(|_| {
             Refusal(format!(

@@ -1,8 +1,12 @@
 //! Upstreams of each kind, ready for use.
 
 use std::ffi::OsString;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::thread;
+use std::time::Duration;
 
-use crate::peers::{Peer, stable_port};
+use crate::support::peers::{Peer, stable_port};
 use crate::support::{Client, eventually};
 
 /// A fanwire that can be frozen, killed and restarted on its port.
@@ -21,6 +25,29 @@ pub fn list_url(scheme: &str, servers: &[Peer], first: usize) -> String {
     let addresses =
         servers.iter().cycle().skip(first).take(servers.len()).map(|server| server.addr().to_string());
     format!("{scheme}://{}", addresses.collect::<Vec<_>>().join(","))
+}
+
+/// The URL of a proxy to a loopback port. It pauses after each piece that it passes back to its client.
+pub fn proxy(port: u16, pause: Duration) -> String {
+    fn pass(mut from: TcpStream, mut to: TcpStream, pause: Duration) {
+        let mut piece = vec![0; 64 * 1024];
+        to.set_nodelay(true).unwrap();
+        while from.read(&mut piece).is_ok_and(|count| count > 0 && to.write_all(&piece[..count]).is_ok()) {
+            thread::sleep(pause);
+        }
+        _ = to.shutdown(std::net::Shutdown::Both);
+    }
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("redis://{}", listener.local_addr().unwrap());
+    thread::spawn(move || {
+        for front in listener.incoming().flatten() {
+            let Ok(back) = TcpStream::connect(("127.0.0.1", port)) else { continue };
+            let (front_copy, back_copy) = (front.try_clone().unwrap(), back.try_clone().unwrap());
+            thread::spawn(move || pass(front_copy, back_copy, Duration::ZERO));
+            thread::spawn(move || pass(back, front, pause));
+        }
+    });
+    url
 }
 
 pub fn redis_cluster() -> [Peer; 3] {

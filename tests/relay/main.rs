@@ -1,8 +1,5 @@
 //! Relay nodes on every kind of upstream, as real processes.
 
-#[allow(dead_code)]
-#[path = "../support/peers.rs"]
-mod peers;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -3,8 +3,8 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
 
-use crate::peers::Peer;
 use crate::support::PATIENCE;
+use crate::support::peers::Peer;
 
 pub struct NatsClient {
     stream: BufReader<TcpStream>,

@@ -1,6 +1,9 @@
 //! Another fanwire as the upstream, which needs no other program.
 
-use crate::backbone::{fanwire, url};
+use std::thread;
+use std::time::Duration;
+
+use crate::backbone::{fanwire, proxy, url};
 use crate::node::{self, GAP_NOTICE, LOST, assert_error, http_get, subscriber};
 use crate::scenarios::{self, Order, Witnesses};
 use crate::support::{Authority, Client, Server, Signal, eventually};
@@ -96,6 +99,18 @@ fn an_upstream_that_drops_messages_leaves_no_silent_gap() {
     let mut received = (0..1000).map(|_| listener.read().to_string()).enumerate();
     let odd_one = received.find(|(number, frame)| !frame.starts_with(&format!("message c {number} ")));
     assert!(odd_one.is_some_and(|(_, frame)| frame == GAP_NOTICE));
+}
+
+#[test]
+fn publishers_are_slowed_to_the_pace_of_the_way_back() {
+    const MESSAGES: usize = 48;
+    let upstream = fanwire(&["--client-output-buffer-limit", "pubsub 12mb 0 0"]);
+    let node = node::start(&proxy(upstream.port(), Duration::from_millis(2)), &[]);
+    let (mut listener, mut publisher) = (subscriber(&node, &["c"]), node.client());
+    thread::scope(|scope| {
+        scope.spawn(|| (0..MESSAGES).for_each(|_| assert_eq!(publisher.publish("c", vec![0; 1 << 20]), 1)));
+        (0..MESSAGES).for_each(|_| assert!(listener.read_raw().len() > 1 << 20));
+    });
 }
 
 #[test]

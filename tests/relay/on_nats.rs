@@ -6,8 +6,8 @@ use std::net::TcpStream;
 use crate::backbone::{list_url, nats_cluster, url};
 use crate::nats_client::NatsClient;
 use crate::node::{self, assert_error, assert_relays, subscriber};
-use crate::peers::{Peer, stable_port};
 use crate::scenarios::{self, Order};
+use crate::support::peers::{Peer, stable_port};
 
 #[test]
 #[ignore = "needs NATS: run scripts/test"]

@@ -7,9 +7,9 @@ use tempfile::NamedTempFile;
 
 use crate::backbone::url;
 use crate::node::{self, assert_error, subscriber};
-use crate::peers::{Peer, nats_server};
 use crate::scenarios::{is_let_in, is_shut_out};
 use crate::support::Authority;
+use crate::support::peers::{Peer, nats_server};
 
 fn nats_with(config: &str) -> Peer {
     Peer::start(nats_server(), "Server is ready", |port, folder| {

@@ -2,8 +2,8 @@
 
 use crate::backbone::url;
 use crate::node::{self, LOST, assert_error, subscriber};
-use crate::peers::{Peer, stable_port};
 use crate::scenarios::{self, Order};
+use crate::support::peers::{Peer, stable_port};
 use crate::support::{Authority, Client};
 
 #[test]

@@ -2,8 +2,8 @@
 
 use crate::backbone::{Monitored, list_url, redis_cluster, url};
 use crate::node::{self, assert_error, assert_relays};
-use crate::peers::stable_port;
 use crate::scenarios::{self, Order, Witnesses};
+use crate::support::peers::stable_port;
 
 #[test]
 #[ignore = "needs Redis: run scripts/test"]

@@ -3,7 +3,7 @@
 use std::thread;
 
 use crate::node::{self, GAP_NOTICE, LOST, assert_error, assert_relays, http_get, subscriber, wait_for_link};
-use crate::peers::Peer;
+use crate::support::peers::Peer;
 use crate::support::{Client, Server, encode, eventually};
 
 const MESSAGES_PER_PUBLISHER: usize = 3000;

@@ -1,13 +1,11 @@
 //! What a node does about its upstream when it starts.
 
-use std::io;
-use std::net::{TcpListener, TcpStream};
-use std::thread;
+use std::time::Duration;
 
 use crate::backbone::{self, url};
 use crate::node::{self, assert_relays};
-use crate::peers::stable_port;
 use crate::scenarios;
+use crate::support::peers::stable_port;
 use crate::support::{Process, Signal, fanwire};
 
 fn run(args: &[&str]) -> Process {
@@ -55,17 +53,7 @@ fn a_node_that_is_its_own_upstream_refuses_to_run() {
 #[test]
 fn a_node_recognises_itself_behind_a_proxy() {
     let port = stable_port();
-    let proxy = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("redis://{}", proxy.local_addr().unwrap());
-    thread::spawn(move || {
-        for front in proxy.incoming().flatten() {
-            let Ok(back) = TcpStream::connect(("127.0.0.1", port)) else { continue };
-            for (mut from, mut to) in [(front.try_clone().unwrap(), back.try_clone().unwrap()), (back, front)]
-            {
-                thread::spawn(move || io::copy(&mut from, &mut to));
-            }
-        }
-    });
+    let url = backbone::proxy(port, Duration::ZERO);
     assert_stops(run(&["--port", &port.to_string(), "--upstream", &url]), "its own upstream");
 }
 

@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use ahash::AHashSet;
 use bytes::Bytes;
-use tokio::sync::oneshot;
 use tokio::task::unconstrained;
 use tokio::time::Interval;
 
@@ -19,7 +18,7 @@ use super::subscriptions::{Delivery, Subscriptions};
 use crate::broker::upstream::{Outgoing, Refusal};
 use crate::relay::heartbeat;
 use crate::relay::interest::Key;
-use crate::relay::link::{Change, Publish, Receipt, Requests, Verb, check_size, printable, refused};
+use crate::relay::link::{Change, Done, Publish, Receipt, Requests, Verb, check_size, printable, refused};
 use crate::relay::session::weight;
 
 const PUBLISHES_PER_MARKER_MAX: usize = 256;
@@ -41,20 +40,12 @@ pub struct Exchange {
 #[derive(Default)]
 pub struct Batch {
     pub deliveries: Vec<Delivery>,
-    pub changes: Vec<(oneshot::Sender<Result<(), Refusal>>, Result<(), Refusal>)>,
+    pub changes: Vec<(Done, Result<(), Refusal>)>,
 }
 
 enum Sent {
-    Subscribe {
-        names: Vec<(String, Key)>,
-        result: Result<(), Refusal>,
-        done: oneshot::Sender<Result<(), Refusal>>,
-    },
-    Publish {
-        subjects: Vec<async_nats::Subject>,
-        results: Vec<Result<(), Refusal>>,
-        receipt: Receipt,
-    },
+    Subscribe { names: Vec<(String, Key)>, result: Result<(), Refusal>, done: Done },
+    Publish { subjects: Vec<async_nats::Subject>, results: Vec<Result<(), Refusal>>, receipt: Receipt },
 }
 
 impl Exchange {
@@ -182,7 +173,7 @@ impl Exchange {
             for sent in self.unanswered.pop_front().unwrap_or_default() {
                 match sent {
                     Sent::Subscribe { result, done, .. } => batch.changes.push((done, result)),
-                    Sent::Publish { results, receipt, .. } => receipt.answer(results),
+                    Sent::Publish { results, receipt, .. } => drop(receipt.answer(results)),
                 }
             }
         }

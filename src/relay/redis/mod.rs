@@ -1,6 +1,7 @@
 //! Redis, Valkey or another fanwire as the upstream: alone, behind Sentinel, or a node of a cluster.
 
 mod dial;
+mod echoes;
 mod frame;
 mod identity;
 mod profile;
@@ -9,6 +10,7 @@ mod sentinel;
 mod subscriber;
 
 use self::dial::{Commands, Dialer, Stream};
+use self::echoes::Echoes;
 pub use self::identity::Identity;
 use self::profile::Profile;
 use self::sentinel::{Informant, Sentinels};
@@ -104,12 +106,13 @@ impl Link for RedisLink {
 
     async fn serve(self, requests: Requests, inlet: &Inlet) -> String {
         let Self { address, profile, commands, subscriptions, informant } = self;
+        let (echoes, pulse) = (Echoes::default(), &inlet.heartbeat.outbound);
         let failover = async { Some(informant?.failover(&address).await) };
         tokio::select! {
             biased;
             Some(reason) = failover => reason,
-            reason = publisher::serve(commands, &profile, requests.publishes, &inlet.heartbeat.outbound) => reason,
-            reason = subscriber::serve(subscriptions, &profile, requests.changes, inlet) => reason,
+            reason = publisher::serve(commands, &profile, requests.publishes, &echoes, pulse) => reason,
+            reason = subscriber::serve(subscriptions, &profile, requests.changes, &echoes, inlet) => reason,
         }
     }
 }

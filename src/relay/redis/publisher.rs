@@ -9,6 +9,7 @@ use redis::{Pipeline, Value};
 use tokio::sync::mpsc;
 
 use super::dial::{Commands, error_text, send};
+use super::echoes::Echoes;
 use super::profile::{Profile, own_link_is_up};
 use crate::broker::upstream::{Outgoing, Refusal};
 use crate::relay::heartbeat::{self, Pulse};
@@ -29,6 +30,7 @@ pub async fn serve(
     commands: Commands,
     profile: &Profile,
     mut publishes: mpsc::Receiver<Publish>,
+    echoes: &Echoes,
     pulse: &Pulse,
 ) -> String {
     let Commands { connection, mut driver } = commands;
@@ -42,7 +44,7 @@ pub async fn serve(
                 let encode = |publish| encode(publish, profile, &mut pipeline);
                 let sent: Vec<_> = mem::take(&mut waiting).into_iter().filter_map(encode).collect();
                 if !sent.is_empty() {
-                    unanswered.push(forward(connection.clone(), pipeline, sent).left_future());
+                    unanswered.push(forward(connection.clone(), pipeline, sent, echoes).left_future());
                 }
             }
             _ = ticks.tick() => unanswered.push(probe(connection.clone(), profile).right_future()),
@@ -65,7 +67,7 @@ fn encode(publish: Publish, profile: &Profile, pipeline: &mut Pipeline) -> Optio
         messages.iter().map(|message| profile.check_message(message)).collect()
     };
     if results.iter().all(Result::is_err) {
-        receipt.answer(results);
+        drop(receipt.answer(results));
         return None;
     }
     if in_transaction {
@@ -88,6 +90,7 @@ async fn forward(
     mut connection: MultiplexedConnection,
     pipeline: Pipeline,
     sent: Vec<Sent>,
+    echoes: &Echoes,
 ) -> Result<(), String> {
     let mut replies = send(&mut connection, &pipeline).await?.into_iter();
     for Sent { mut results, in_transaction, receipt } in sent {
@@ -108,7 +111,7 @@ async fn forward(
                 *slot = result(&reply);
             }
         }
-        receipt.answer(results);
+        echoes.expect(receipt.answer(results));
     }
     Ok(())
 }

@@ -10,14 +10,14 @@ use std::convert::Infallible;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::dial::Stream;
+use super::echoes::Echoes;
 use super::frame::{self, Frame, NoFrame};
 use super::profile::Profile;
-use crate::broker::upstream::Refusal;
 use crate::relay::heartbeat;
-use crate::relay::link::{Change, DOWN, Inlet, Verb, refused};
+use crate::relay::link::{Change, DOWN, Done, Inlet, Verb, refused};
 use crate::routing::Kind;
 
 /// The most that one read takes, unless a message is larger.
@@ -27,12 +27,14 @@ const BUFFER_BYTES: usize = 256 * 1024;
 type Unanswered = Mutex<VecDeque<Awaited>>;
 
 enum Awaited {
-    Pong,
+    Pong {
+        _room: Option<OwnedSemaphorePermit>,
+    },
     /// One confirmation for each name, or a single error.
     Confirmations {
         verb: Verb,
         left: usize,
-        done: oneshot::Sender<Result<(), Refusal>>,
+        done: Done,
     },
 }
 
@@ -42,13 +44,14 @@ pub async fn serve(
     stream: Stream,
     profile: &Profile,
     changes: mpsc::Receiver<Change>,
+    echoes: &Echoes,
     inlet: &Inlet,
 ) -> String {
     let (reader, writer) = tokio::io::split(stream);
     let unanswered = Unanswered::default();
     let Err(reason) = tokio::select! {
         biased;
-        end = write(writer, profile, changes, &unanswered) => end,
+        end = write(writer, profile, changes, echoes, &unanswered) => end,
         end = read(reader, &unanswered, inlet) => end,
     };
     reason
@@ -58,12 +61,15 @@ async fn write(
     mut writer: WriteHalf<Stream>,
     profile: &Profile,
     mut changes: mpsc::Receiver<Change>,
+    echoes: &Echoes,
     unanswered: &Unanswered,
 ) -> Result<Infallible, String> {
     let mut ticks = heartbeat::ticks();
+    let ping = || (redis::cmd("PING"), Awaited::Pong { _room: echoes.take() });
     loop {
         let (command, awaited) = tokio::select! {
-            _ = ticks.tick() => (redis::cmd("PING"), Awaited::Pong),
+            _ = ticks.tick() => ping(),
+            () = echoes.ping_is_due.notified() => ping(),
             Some(Change { verb, kind, names, done }) = changes.recv() => {
                 if let Err(refusal) = names.iter().try_for_each(|name| profile.check_name(kind, name)) {
                     _ = done.send(Err(refusal));
@@ -142,7 +148,7 @@ fn take_frames(input: &[u8], unanswered: &Unanswered, inlet: &Inlet) -> Result<u
 
 fn answer(reply: &Frame<'_>, unanswered: &mut VecDeque<Awaited>) -> Result<(), String> {
     match (unanswered.pop_front(), reply) {
-        (Some(Awaited::Pong), Frame::Pong | Frame::Error(_)) => {}
+        (Some(Awaited::Pong { .. }), Frame::Pong | Frame::Error(_)) => {}
         (Some(Awaited::Confirmations { verb: verb @ Verb::Subscribe, left, done }), Frame::Subscribed)
         | (
             Some(Awaited::Confirmations { verb: verb @ Verb::Unsubscribe, left, done }),
