@@ -3,8 +3,18 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod cleanup;
+mod commands;
+mod drop_oldest;
+mod limits;
+mod listeners;
+mod logging;
 mod model;
+mod output_limits;
 mod promises;
 mod reported_faults;
+mod signals;
+mod startup;
+mod tls;
 mod traffic;
 mod wire;

@@ -1,0 +1,81 @@
+//! Unix sockets, IPv6 and several addresses, all feeding one broker.
+
+use std::net::{Ipv6Addr, TcpListener};
+use std::os::unix::fs::PermissionsExt;
+
+use tempfile::TempDir;
+
+use crate::support::{Authority, Client, Server, Signal};
+use crate::traffic::{expect_numbers, publish_numbered};
+
+/// Asserts that every client receives what each of them publishes.
+fn assert_one_broker(clients: Vec<Client>) {
+    let mut clients: Vec<_> = clients.into_iter().map(Client::resp3).collect();
+    clients.iter_mut().for_each(|client| client.subscribe("c"));
+    for turn in 0..clients.len() {
+        assert_eq!(clients[turn].publish("c", turn.to_string()), clients.len() as i64);
+        clients.iter_mut().for_each(|client| client.expect(&format!("message c {turn}")));
+    }
+}
+
+#[test]
+fn tcp_tls_and_unix_clients_reach_each_other() {
+    let (authority, directory) = (Authority::generate(), TempDir::new().unwrap());
+    let (identity, path) = (authority.issue("both"), directory.path().join("socket"));
+    let server = Server::with(&["--unixsocket", path.to_str().unwrap()]).tls(&identity).start();
+    let tls = Client::tls(server.tls_address(), &authority.client_config(Some(&identity)));
+    assert_one_broker(vec![server.client(), tls, Client::unix(&path)]);
+}
+
+#[test]
+fn a_backlog_drains_over_a_unix_socket() {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path().join("socket");
+    let _server = Server::start(&["--port", "0", "--unixsocket", path.to_str().unwrap()]);
+    let mut subscriber = Client::unix(&path);
+    subscriber.subscribe("c");
+    assert_eq!(publish_numbered(&mut Client::unix(&path), "c", 0..100, 30_000), [1; 100]);
+    expect_numbers(&mut subscriber, 0..100);
+}
+
+#[test]
+fn a_unix_socket_has_its_permissions_survives_a_crash_and_is_removed_at_exit() {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path().join("socket");
+    let launcher =
+        Server::with(&["--port", "0", "--unixsocket", path.to_str().unwrap(), "--unixsocketperm", "660"]);
+    drop(launcher.start());
+    assert!(path.exists(), "a killed server leaves its socket behind");
+
+    let mut server = launcher.start();
+    assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o660);
+    Client::unix(&path).check("PING", "PONG");
+    server.signal(Signal::TERM);
+    assert!(server.wait_for_exit().success());
+    assert!(!path.exists());
+}
+
+/// Many containers have no IPv6. There, this checks the other half: an optional address is passed over.
+#[test]
+fn ipv6_is_served_where_the_machine_has_it() {
+    let server = Server::start(&["--bind", "127.0.0.1", "-::1"]);
+    let mut clients = vec![server.client()];
+    if TcpListener::bind((Ipv6Addr::LOCALHOST, 0)).is_ok() {
+        let mut client = Client::tcp((Ipv6Addr::LOCALHOST, server.port()).into());
+        assert!(client.call("CLIENT INFO").text().contains(" addr=[::1]:"));
+        clients.push(client);
+    } else {
+        server.wait_for_log("::1");
+    }
+    assert_one_broker(clients);
+}
+
+/// Only Linux has more than one IPv4 loopback address by default.
+#[cfg(target_os = "linux")]
+#[test]
+fn each_bind_address_is_served_and_no_other() {
+    let server = Server::start(&["--bind", "127.0.0.1", "127.0.0.2"]);
+    assert_one_broker(vec![server.client(), Client::tcp(([127, 0, 0, 2], server.port()).into())]);
+    // A server listening on every address would hold this one too.
+    TcpListener::bind(("127.0.0.3", server.port())).unwrap();
+}
