@@ -1,5 +1,6 @@
 //! The `drop-oldest` policy: whole messages only, and an exact notice at the place of each gap.
 
+use crate::metrics::scrape;
 use crate::support::{Authority, Client, Server, Value, eventually};
 use crate::traffic::{expect_numbers, narrow_subscriber, number, publish_numbered, subscriber};
 
@@ -59,7 +60,7 @@ impl Follower {
 fn assert_exact_notices(server: &Server, client: Client, join: &str) {
     let (mut follower, mut publisher) = (Follower::new(client, join), server.client());
     let mut published = 0;
-    for (messages, size) in [(2000, 1000), (20_000, 10), (40, 50_000)] {
+    for (messages, size) in [(2000, 1000), (30_000, 30), (40, 50_000)] {
         let (counts, notices) =
             (publish_numbered(&mut publisher, "c", published..published + messages, size), follower.notices);
         assert!(counts.iter().all(|&count| count == 1));
@@ -146,6 +147,21 @@ fn a_message_larger_than_the_limit_is_delivered_or_announced() {
     assert_eq!(publish_numbered(&mut server.client(), "c", 0..3, 1_000_000), [1; 3]);
     follower.catch_up(3);
     follower.client.expect_quiet();
+}
+
+#[test]
+fn the_soft_limit_drops_too() {
+    let flags =
+        ["--client-output-buffer-limit", "pubsub 0 256kb 1", "--slow-subscriber-policy", "drop-oldest"];
+    let server = Server::with(&flags).metrics().start();
+    let (mut follower, mut publisher) =
+        (Follower::new(Client::narrow(server.address()), "SUBSCRIBE c"), server.client());
+    publish_numbered(&mut publisher, "c", 0..400, 10_000);
+    eventually("the backlog is cut", || {
+        scrape(&server)["deliveries_dropped_total{reason=\"drop_oldest\"}"] > 0.0
+    });
+    follower.catch_up(400);
+    assert!(follower.lost > 0);
 }
 
 #[test]

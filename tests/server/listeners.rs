@@ -79,3 +79,20 @@ fn each_bind_address_is_served_and_no_other() {
     // A server listening on every address would hold this one too.
     TcpListener::bind(("127.0.0.3", server.port())).unwrap();
 }
+
+/// As in Redis, the whole of 127.0.0.0/8 is local.
+#[cfg(target_os = "linux")]
+#[test]
+fn protected_mode_admits_every_loopback_address() {
+    use std::io::{Read, Write};
+
+    let server = Server::start(&["--protected-mode", "yes"]);
+    let mut socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
+    socket.set_read_timeout(Some(crate::support::PATIENCE)).unwrap();
+    socket.bind(&std::net::SocketAddr::from(([127, 0, 0, 2], 0)).into()).unwrap();
+    socket.connect(&server.address().into()).unwrap();
+    socket.write_all(b"PING\r\n").unwrap();
+    let mut reply = [0; 7];
+    socket.read_exact(&mut reply).unwrap();
+    assert_eq!(str::from_utf8(&reply), Ok("+PONG\r\n"));
+}

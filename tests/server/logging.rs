@@ -108,7 +108,7 @@ fn a_refusal_to_start_does_not_repeat_a_password() {
 }
 
 #[test]
-fn logfile_takes_the_place_of_standard_error() {
+fn logfile_takes_the_place_of_standard_error_and_can_be_rotated() {
     let directory = TempDir::new().unwrap();
     let path = directory.path().join("fanwire.log");
     std::fs::write(&path, "earlier\n").unwrap();
@@ -123,8 +123,21 @@ fn logfile_takes_the_place_of_standard_error() {
     eventually("the file says that the server is ready", || {
         contents().contains("ready to accept connections")
     });
+    assert!(contents().starts_with("earlier\n"));
+
+    std::fs::rename(&path, directory.path().join("rotated")).unwrap();
+    process.signal(Signal::HUP);
+    eventually("a new file is in use", || path.exists() && contents().contains("reloaded"));
     process.signal(Signal::TERM);
     process.wait_for_exit();
-    assert!(contents().starts_with("earlier\n"));
     assert_eq!(process.log(), "");
+}
+
+/// A packaged redis.conf names a file in a directory that only Redis's own user can write to.
+#[test]
+fn the_log_stays_on_standard_error_if_the_logfile_cannot_be_opened() {
+    let directory = TempDir::new().unwrap();
+    let path = directory.path().join("absent/fanwire.log");
+    let server = Server::start(&["--logfile", path.to_str().unwrap()]);
+    assert!(server.wait_for_log(path.to_str().unwrap()).contains("cannot open"));
 }

@@ -86,7 +86,7 @@ fn maxmemory_clients_closes_the_largest_holder_first() {
     expect_numbers(&mut small, 0..10);
     expect_numbers(&mut last, 0..30);
     assert_eq!(publisher.info("evicted_clients"), 1);
-    server.wait_for_log("maxmemory-clients");
+    server.wait_for_log("maxmemory_clients");
 }
 
 #[test]

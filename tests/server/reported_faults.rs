@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::support::{Authority, Client, Server, encode, eventually};
+use crate::support::{Authority, Client, Server, Signal, encode, eventually};
 use crate::traffic::{
     Flood, crowd_permit, expect_numbers, in_parallel, narrow_subscriber, number, publish_numbered,
     read_to_reply, subscriber,
@@ -178,11 +178,15 @@ fn a_mass_disconnect_leaves_a_bystander_served() {
     let mut bystander = server.client();
     assert_eq!(bystander.numsub("c99"), CLIENTS);
 
+    // Stopped, the server finds all the closes at once, and the bystander's request behind them.
+    server.signal(Signal::STOP);
     drop(crowd);
-    eventually("every channel is gone", || {
-        bystander.check("PING", "PONG");
-        bystander.call("PUBSUB CHANNELS").items().is_empty()
-    });
+    bystander.send("PING ; PUBSUB NUMSUB c99");
+    server.signal(Signal::CONT);
+    bystander.expect("PONG");
+    let remaining = bystander.read().items()[1].integer();
+    assert!(remaining > CLIENTS / 2, "the bystander waited until only {remaining} were left");
+    eventually("every channel is gone", || bystander.call("PUBSUB CHANNELS").items().is_empty());
     eventually("every client is gone", || bystander.info("connected_clients") == 1);
 }
 

@@ -79,9 +79,7 @@ fn a_missing_file_is_named() {
     let missing = directory.path().join("absent/file");
     let (missing, port) = (missing.to_str().unwrap(), free_port().to_string());
     assert_refused(&[missing], &[missing]);
-    for flag in ["--aclfile", "--logfile"] {
-        assert_refused(&["--port", &port, flag, missing], &[missing]);
-    }
+    assert_refused(&["--port", &port, "--aclfile", missing], &[missing]);
     assert_refused(&["--port", "0", "--unixsocket", missing], &[missing]);
 }
 
