@@ -58,7 +58,8 @@ pub fn start(settings: &Settings) -> (Destination, Box<dyn Fn(LevelFilter) + Sen
     let lines =
         fmt::layer().with_target(false).log_internal_errors(false).with_writer(move || writer.clone());
     let lines = match settings.log_format {
-        LogFormat::Text => lines.boxed(),
+        // Colour is on by default whenever another crate in the build enables that feature.
+        LogFormat::Text => lines.with_ansi(false).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).boxed(),
     };
     // The upstream's client libraries may log what they send, credentials included.
