@@ -51,7 +51,8 @@ fn a_lower_limit_applies_to_a_backlog_that_exists() {
     let server = Server::start(&[]);
     let (_stuck, mut admin) = (narrow_subscriber(&server, "c"), server.client());
     assert_eq!(publish_numbered(&mut admin, "c", 0..20, 100_000), [1; 20]);
-    admin.call_args(["CONFIG", "SET", "client-output-buffer-limit", "pubsub 1mb 0 0"]);
+    let reply = admin.call_args(["CONFIG", "SET", "client-output-buffer-limit", "pubsub 1mb 0 0"]);
+    assert_eq!(reply.text(), "OK");
     admin.publish("c", "one more");
     eventually("the subscriber is gone", || admin.numsub("c") == 0);
 }

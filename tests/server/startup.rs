@@ -42,7 +42,7 @@ fn help_and_version_exit_at_once() {
 
 #[test]
 fn a_bad_flag_is_named() {
-    assert_refused(&["--prot", "1"], &["prot"]);
+    assert_refused(&["--port", "0", "--prot", "1"], &["prot"]);
     assert_refused(&["--port", "70000"], &["port", "65535"]);
     assert_refused(&["--port", "0", "--workers", "0"], &["workers"]);
     assert_refused(&["--port", "0", "--bind", "not an address"], &["bind"]);
