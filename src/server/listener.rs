@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
@@ -213,9 +213,9 @@ fn tune(socket: &Socket, keepalive: Duration) -> io::Result<()> {
     Ok(())
 }
 
-/// Redis's rule: 127.0.0.1, ::1 and the Unix socket.
+/// Redis's rule: 127.0.0.0/8, ::1 and the Unix socket.
 fn is_local(origin: &Origin) -> bool {
-    !matches!(origin, Origin::Tcp { peer, .. } if !matches!(peer.ip().to_canonical(), IpAddr::V4(Ipv4Addr::LOCALHOST) | IpAddr::V6(Ipv6Addr::LOCALHOST)))
+    !matches!(origin, Origin::Tcp { peer, .. } if !peer.ip().to_canonical().is_loopback())
 }
 
 #[cfg(test)]

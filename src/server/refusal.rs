@@ -28,7 +28,7 @@ impl Refusal {
             Self::TooManyClients => "-ERR max number of clients reached\r\n",
             Self::ProtectedMode => {
                 "-DENIED fanwire is running in protected mode, because the default user has no password. Only \
-                 connections from 127.0.0.1, ::1 and the Unix socket are accepted. To accept others, set \
+                 connections from loopback addresses and the Unix socket are accepted. To accept others, set \
                  'requirepass' or give the default user a password, or, on a network that you trust, set \
                  'protected-mode no'.\r\n"
             }
