@@ -1,8 +1,10 @@
 //! The commands: one table, and a handler for each row.
 
+mod acl;
 mod client;
 mod client_list;
 mod command;
+mod config;
 mod connection;
 mod info;
 mod publish;

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use super::Action::{Publish, PublishMany, Run, Subcommands, Subscribe, Unsubscribe};
 use super::row::{QUOTED_BYTES_MAX, cut};
 use super::{Action, Command, Error, Flags, Reply};
-use super::{client, command, connection, info, publish, pubsub, subscribe, transaction};
+use super::{acl, client, command, config, connection, info, publish, pubsub, subscribe, transaction};
 use crate::access::{self, Categories as In};
 use crate::routing::Kind;
 use crate::session::Turn;
@@ -85,6 +85,10 @@ pub(super) static COMMANDS: &[Command] = &[
         &[In::SLOW, In::CONNECTION],
     )
     .doc("", "Describes the commands."),
+    Command::new("config", -2, Subcommands(config::SUBCOMMANDS, None), &[In::SLOW])
+        .doc("", "Reads and changes settings."),
+    Command::new("acl", -2, Subcommands(acl::SUBCOMMANDS, None), &[In::SLOW])
+        .doc("", "Manages users and what they may do."),
     Command::new("info", -1, Run(info::info), &[In::SLOW, In::DANGEROUS])
         .doc("[section [section ...]]", "Reports the server's state and counters."),
     Command::new("time", 1, Run(info::time), &[In::FAST]).doc("", "Gives the server's clock."),

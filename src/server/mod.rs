@@ -20,7 +20,7 @@ use crate::settings::Settings;
 use listener::Listener;
 
 /// Descriptors that clients cannot have: listeners, the runtime, files, refusals and scrapes.
-const RESERVED_FILES: usize = 16 + refusal::PATIENT_REFUSALS_MAX + http::CONNECTIONS_MAX;
+pub const RESERVED_FILES: usize = 16 + refusal::PATIENT_REFUSALS_MAX + http::CONNECTIONS_MAX;
 
 /// Threads that take over while workers run something long. Beyond them, such work queues up.
 const SPARE_THREADS_MAX: usize = 256;
