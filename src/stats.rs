@@ -25,6 +25,10 @@ impl Counter {
         self.0.fetch_add(amount as u64, Relaxed);
     }
 
+    fn reset(&self) {
+        self.0.store(0, Relaxed);
+    }
+
     #[inline]
     pub fn add_nanos(&self, time: Duration) {
         self.0.fetch_add(time.as_nanos() as u64, Relaxed);
@@ -72,6 +76,49 @@ pub struct Counters {
 }
 
 impl Counters {
+    fn reset(&self) {
+        // With no `..`, a new counter cannot be forgotten here.
+        let Self {
+            connections_accepted,
+            connections_refused,
+            connections_closed,
+            accept_errors,
+            authentication_failures,
+            error_replies,
+            bytes_in,
+            bytes_out,
+            reads,
+            writes,
+            messages_published,
+            deliveries,
+            deliveries_dropped,
+            publish_conflicts,
+            publish_lock_fallbacks,
+            publisher_pauses,
+            latency_buckets,
+            latency_nanos,
+        } = self;
+        let single = [
+            connections_accepted,
+            connections_refused,
+            accept_errors,
+            authentication_failures,
+            error_replies,
+            bytes_in,
+            bytes_out,
+            reads,
+            writes,
+            messages_published,
+            deliveries,
+            deliveries_dropped,
+            publish_conflicts,
+            publish_lock_fallbacks,
+            publisher_pauses,
+            latency_nanos,
+        ];
+        single.into_iter().chain(connections_closed).chain(latency_buckets).for_each(Counter::reset);
+    }
+
     #[inline]
     pub fn record_latency(&self, age: Duration) {
         let micros = age.as_nanos().div_ceil(1000) as u64;
@@ -118,6 +165,15 @@ impl Stats {
     #[inline]
     pub fn local_command(&self, index: usize) -> &CommandCounters {
         &self.shard().commands[index]
+    }
+
+    pub fn reset(&self) {
+        for shard in &self.shards {
+            shard.counters.reset();
+            for CommandCounters { calls, nanos, rejected, failed } in &shard.commands {
+                [calls, nanos, rejected, failed].into_iter().for_each(Counter::reset);
+            }
+        }
     }
 
     pub fn total(&self, counter: impl Fn(&Counters) -> &Counter) -> u64 {

@@ -107,6 +107,17 @@ fn config_set_refuses_what_the_running_server_cannot_do() {
 }
 
 #[test]
+fn resetstat_sets_the_counters_to_zero() {
+    let server = Server::start(&[]);
+    let mut client = server.client();
+    assert_refused(&mut client, "NOPE", "unknown command");
+    assert_eq!(client.info("total_error_replies"), 1);
+    client.check("CONFIG RESETSTAT", "OK");
+    assert_eq!(client.info("total_error_replies"), 0);
+    assert_eq!(client.info("connected_clients"), 1);
+}
+
+#[test]
 fn acl_load_applies_a_good_file_and_keeps_the_users_after_a_bad_one() {
     let (_folder, path) = file("user u on >p &a &b +@all\nuser gone on >p +@all\n");
     let server = Server::start(&["--aclfile", path.to_str().unwrap()]);
@@ -149,6 +160,22 @@ fn a_user_who_removes_itself_is_answered_and_closed() {
     let mut client = logged_in(&server, "u p");
     client.send("ACL DELUSER u ; PING");
     client.expect("1");
+    client.expect_closed();
+}
+
+#[test]
+fn a_selector_grants_its_commands_on_its_channels_alone() {
+    let server = Server::start(&["--user", "u on >p +select|1 (+subscribe &in) (+publish &out)"]);
+    let (mut admin, mut client) = (server.client(), logged_in(&server, "u p").resp3());
+    client.check("SELECT 1", "OK");
+    assert_refused(&mut client, "SELECT 2", "the 'select' command");
+    assert_eq!(client.publish("out", "x"), 0);
+    assert_refused(&mut client, "PUBLISH in x", "No permissions to access a channel");
+    assert_refused(&mut client, "SUBSCRIBE in out", "No permissions to access a channel");
+    client.subscribe("in");
+    admin.check("ACL SETUSER u +ping", "OK");
+    client.check("PING", "PONG");
+    admin.check("ACL SETUSER u clearselectors", "OK");
     client.expect_closed();
 }
 

@@ -4,6 +4,7 @@ use super::channels::ChannelRules;
 use super::commands::CommandRules;
 use super::error::Fault;
 use super::{Categories, ChannelDefault};
+use crate::routing::Kind;
 
 const KEY_PATTERNS_MAX: usize = 10_000;
 
@@ -41,12 +42,11 @@ impl Grant {
                 .is_some_and(|argument| self.commands.allows_argument(name, categories, argument))
     }
 
-    pub fn may_use_channel(&self, channel: &[u8]) -> bool {
-        self.channels.allows_channel(channel)
-    }
-
-    pub fn may_use_pattern(&self, pattern: &[u8]) -> bool {
-        self.channels.allows_pattern(pattern)
+    pub fn may_use(&self, kind: Kind, name: &[u8]) -> bool {
+        match kind {
+            Kind::Pattern => self.channels.allows_pattern(name),
+            Kind::Channel | Kind::Shard => self.channels.allows_channel(name),
+        }
     }
 
     /// The fields that ACL GETUSER gives for a user and for each selector.

@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::routing::glob;
+use crate::routing::{Kind, glob};
 use crate::settings::{Settings, from_text};
 
 const PUBLISH: Categories = Categories::PUBSUB.union(Categories::FAST);
@@ -87,7 +87,8 @@ fn a_first_argument_rule_allows_that_argument_alone() {
 fn a_selector_does_not_mix_with_the_users_own_rules() {
     let user = user("+subscribe &a (+publish &b)");
     let may_publish = |channel: &[u8]| {
-        user.grants().any(|grant| grant.may_run("publish", PUBLISH, None) && grant.may_use_channel(channel))
+        user.grants()
+            .any(|grant| grant.may_run("publish", PUBLISH, None) && grant.may_use(Kind::Channel, channel))
     };
     assert!(may_publish(b"b") && !may_publish(b"a"));
     assert!(!user.may_run("publish", PUBLISH) && !user.may_use_channel(b"b"));

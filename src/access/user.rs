@@ -3,6 +3,7 @@
 use super::error::{Fault, RuleError};
 use super::password::PasswordHash;
 use super::{Categories, ChannelDefault, Grant};
+use crate::routing::Kind;
 
 const PASSWORDS_MAX: usize = 1024;
 const SELECTORS_MAX: usize = 1024;
@@ -11,8 +12,9 @@ pub(super) const RULE_BYTES_MAX: usize = 64 * 1024;
 
 /// A user as it stood at one moment.
 ///
-/// The `may_*` methods answer for the user's own rules, which is all that most users have. A command that they
-/// refuse is still allowed if one of [`User::grants`] permits both it and all its channels.
+/// [`User::may_run`] and the `may_use_*` methods answer for the user's own rules, which is all that most
+/// users have. A command that they refuse is still allowed if one of [`User::grants`] permits both it and
+/// all its channels.
 #[derive(Clone, Debug)]
 pub struct User {
     name: Box<[u8]>,
@@ -79,6 +81,11 @@ impl User {
     #[inline]
     pub fn has_all_channels(&self) -> bool {
         self.own.channels.allows_all()
+    }
+
+    /// Whether a subscription outlives a change of rules. As in Redis, any grant of the name is enough.
+    pub fn may_keep(&self, kind: Kind, name: &[u8]) -> bool {
+        self.grants().any(|grant| grant.may_use(kind, name))
     }
 
     /// The user's own grant, then those of its selectors.

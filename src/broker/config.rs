@@ -84,11 +84,10 @@ impl Hub {
                 let name = member.client.identity.lock().user.clone();
                 let Some(user) = new.users.get(&name) else { return true };
                 let is_unchanged = old.users.get(&name).is_some_and(|before| Arc::ptr_eq(before, user));
-                let mut channels = member.names(Kind::Channel).chain(member.names(Kind::Shard));
+                let is_revoked = |kind| member.names(kind).any(|name| !user.may_keep(kind, name));
                 !is_unchanged
                     && !user.has_all_channels()
-                    && (channels.any(|channel| !user.may_use_channel(channel))
-                        || member.names(Kind::Pattern).any(|pattern| !user.may_use_pattern(pattern)))
+                    && [Kind::Channel, Kind::Shard, Kind::Pattern].into_iter().any(is_revoked)
             });
         });
     }

@@ -16,6 +16,7 @@ pub const SUBCOMMANDS: &[Command] = &[
     Command::new("config|set", -4, Run(set), ADMIN)
         .flags(Flags::CONTROL)
         .doc("parameter value [parameter value ...]", "Changes all of these settings, or none."),
+    Command::new("config|resetstat", 2, Run(reset_counters), ADMIN).doc("", "Sets the counters to zero."),
     Command::new("config|rewrite", 2, Run(rewrite), ADMIN)
         .doc("", "Refuses, since fanwire writes no settings."),
     Command::help("config|help", &[In::SLOW]),
@@ -64,6 +65,12 @@ fn set(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     let change = turn.change();
     off_worker(|| hub.replace_settings(change, settings, tls_name.is_some()))
         .map_err(|cause| failure(tls_name.unwrap_or(args[2]), &cause))?;
+    turn.replies().ok();
+    Ok(())
+}
+
+fn reset_counters(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
+    turn.hub.stats.reset();
     turn.replies().ok();
     Ok(())
 }

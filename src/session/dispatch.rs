@@ -221,14 +221,12 @@ impl Turn<'_> {
     /// Whether the user may run the command on these names.
     #[inline]
     pub fn permit(&self, row: Row, args: &[&[u8]]) -> Result<(), Denial> {
-        if !row.flags.has(Flags::NO_AUTH) && !self.session.user.may_run(row.name, row.categories) {
-            return Err(Denial::Command);
-        }
         let (kind, names) = row.guarded_names(args);
+        let may_run = row.flags.has(Flags::NO_AUTH) || self.session.user.may_run(row.name, row.categories);
+        if !may_run || !names.iter().all(|name| self.may_use(kind, name)) {
+            self.permit_by_any_grant(row, args)?;
+        }
         for name in names {
-            if !self.may_use(kind, name) {
-                return Err(Denial::Channel);
-            }
             if name.len() > self.settings().max_name_length {
                 return Err(Denial::Name(
                     "ERR channel name or pattern is longer than max-name-length".into(),
@@ -243,6 +241,22 @@ impl Turn<'_> {
         Ok(())
     }
 
+    /// One grant, such as a selector, must allow both the command and all of its names.
+    #[inline(never)]
+    fn permit_by_any_grant(&self, row: Row, args: &[&[u8]]) -> Result<(), Denial> {
+        let (kind, names) = row.guarded_names(args);
+        let mut denial = Denial::Command;
+        for grant in self.session.user.grants() {
+            if grant.may_run(row.name, row.categories, args.get(1).copied()) {
+                if names.iter().all(|name| grant.may_use(kind, name)) {
+                    return Ok(());
+                }
+                denial = Denial::Channel;
+            }
+        }
+        Err(denial)
+    }
+
     #[inline]
     fn may_use(&self, kind: Kind, name: &[u8]) -> bool {
         let user = &self.session.user;
@@ -251,7 +265,7 @@ impl Turn<'_> {
 
     /// Does what a revocation would have done, had the client held these names already.
     pub fn close_unless_permitted(&mut self, kind: Kind, names: &[&[u8]]) {
-        if !names.iter().all(|name| self.may_use(kind, name)) {
+        if !names.iter().all(|name| self.session.user.may_keep(kind, name)) {
             let (change, output) = self.change_and_output();
             change.close(&output.client, CloseReason::Revoked);
         }
