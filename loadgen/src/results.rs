@@ -128,7 +128,7 @@ impl Metric {
             Self::MaxUs => ("max", units::micros),
             Self::CpuNsPerDelivery => ("CPU a delivery", units::nanos),
             Self::ServerBusy => ("server CPU", units::percent),
-            Self::ClientBusy => ("client CPU", units::percent),
+            Self::ClientBusy => ("client busy", units::percent),
             Self::IdleRssBytes => ("RSS before", units::bytes),
             Self::PeakRssBytes => ("peak RSS", units::bytes),
             Self::FinalRssBytes => ("RSS afterwards", units::bytes),

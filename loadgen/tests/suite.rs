@@ -31,7 +31,7 @@ fn every_scenario_runs_clean_on_the_built_in_fanwire() {
 #[test]
 fn compare_writes_results_a_log_and_a_report() {
     let directory = tempfile::tempdir().unwrap();
-    let cases = "large,pair,broadcast+churn,broadcast+tls,publish+suffixes,rate/100,fanout/10,payload/16";
+    let cases = "large,pair,broadcast+churn,publish+suffixes,rate/100,fanout/10,payload/16";
     let arguments =
         format!("compare --servers fanwire,wire --workers 2 --only {cases} --rounds 2 --output . {BRIEF}");
     let stdout = finish(command(&arguments).current_dir(&directory), 0).stdout;
@@ -60,6 +60,19 @@ fn compare_writes_results_a_log_and_a_report() {
     for plot in ["scenarios.svg", "rate.svg", "fanout.svg", "payload.svg"] {
         assert!(report.contains(&format!("({plot})")), "{report}");
         assert!(fs::read_to_string(directory.path().join(plot)).unwrap().contains("fanwire:2"));
+    }
+}
+
+#[test]
+fn compare_sets_up_tls_and_a_limited_user() {
+    let directory = tempfile::tempdir().unwrap();
+    let arguments =
+        format!("compare --servers fanwire --only broadcast+tls,broadcast+acl --quick --output . {BRIEF}");
+    finish(command(&arguments).current_dir(&directory), 0);
+    let results = read_json(&directory.path().join("results.json"));
+    for index in 0..2 {
+        let rate = &results["cases"][index]["servers"]["fanwire"]["metrics"]["deliveries_per_second"];
+        assert!(rate["median"].as_f64().unwrap() > 0.0);
     }
 }
 

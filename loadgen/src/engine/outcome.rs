@@ -21,7 +21,7 @@ pub struct Outcome {
     pub parsed_subscribers: usize,
     pub changes_per_second: Option<f64>,
     pub client_threads: usize,
-    /// The share of its time that a client thread spent on the CPU.
+    /// The share of its time that a client thread was running or waiting for a core.
     pub client_busy: f64,
     pub server_cpu_seconds: Option<f64>,
     /// In nanoseconds.

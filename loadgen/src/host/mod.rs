@@ -42,7 +42,14 @@ pub fn reserve_files(connections: usize) -> Result<()> {
     Ok(())
 }
 
-/// Measures how much of its time the client spends on the CPU.
+/// How long the calling thread has waited for a core, where the system says.
+fn run_queue_time() -> Option<Duration> {
+    let fields = std::fs::read_to_string("/proc/thread-self/schedstat").ok()?;
+    Some(Duration::from_nanos(fields.split(' ').nth(1)?.parse().ok()?))
+}
+
+/// Measures how much of its time the client has work to do. Waiting for a core counts, since a client
+/// that shares one can be the bottleneck with little CPU time.
 pub struct BusyMeter {
     start: Instant,
     thread: Duration,
@@ -51,10 +58,10 @@ pub struct BusyMeter {
 
 impl BusyMeter {
     pub fn start() -> Self {
-        let read = |clock| clock_gettime(clock).try_into().unwrap_or_default();
+        let read = |clock| Duration::try_from(clock_gettime(clock)).unwrap_or_default();
         Self {
             start: Instant::now(),
-            thread: read(ClockId::ThreadCPUTime),
+            thread: read(ClockId::ThreadCPUTime) + run_queue_time().unwrap_or_default(),
             process: read(ClockId::ProcessCPUTime),
         }
     }
@@ -62,7 +69,7 @@ impl BusyMeter {
     /// The share for the calling thread or the mean over `threads`, whichever is greater.
     pub fn busy(&self, threads: usize) -> f64 {
         let now = Self::start();
-        let cpu = (now.thread - self.thread).max((now.process - self.process) / threads as u32);
+        let cpu = now.thread.saturating_sub(self.thread).max((now.process - self.process) / threads as u32);
         cpu.as_secs_f64() / self.start.elapsed().as_secs_f64()
     }
 }
