@@ -78,12 +78,11 @@ fn reply(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     let session = &mut *turn.session;
     match &args[2].to_ascii_lowercase()[..] {
         b"on" => {
-            (session.reply_mode, session.output.replies.muted) = (ReplyMode::On, false);
+            session.change_reply_mode(ReplyMode::turn_on);
             session.output.replies.ok();
         }
-        b"off" => (session.reply_mode, session.output.replies.muted) = (ReplyMode::Off, true),
-        b"skip" if session.reply_mode == ReplyMode::Off => {}
-        b"skip" => session.reply_mode = ReplyMode::SkipNext,
+        b"off" => session.change_reply_mode(ReplyMode::turn_off),
+        b"skip" => session.change_reply_mode(ReplyMode::skip_next),
         _ => return Err(Error::syntax()),
     }
     Ok(())

@@ -56,7 +56,7 @@ impl Turn<'_> {
                 Err(error) => {
                     self.session.parser = Default::default();
                     if self.flush(&mut pipeline) == Handled::Yes {
-                        self.replies().muted = self.session.reply_mode != ReplyMode::On;
+                        self.begin_request();
                         self.reject(None, &Error(error.reply_text()));
                         self.end_after_reply(CloseReason::ProtocolError);
                     }
@@ -113,7 +113,7 @@ impl Turn<'_> {
         if let Some(Found::Row(row)) = found
             && let Action::Publish(kind) = row.action
             && self.session.queue.is_none()
-            && self.session.reply_mode != ReplyMode::SkipNext
+            && !self.session.reply_mode.skips_next()
             && self.check(row, args).is_ok()
         {
             if pipeline.row.is_some_and(|earlier| earlier.index != row.index)
@@ -136,7 +136,7 @@ impl Turn<'_> {
     fn flush(&mut self, pipeline: &mut Pipeline<'_>) -> Handled {
         if let Some(row) = pipeline.row.take() {
             self.finish_change();
-            self.replies().muted = self.session.reply_mode == ReplyMode::Off;
+            self.replies().muted = self.session.reply_mode.is_off();
             self.publish(&pipeline.messages, Answers::Each);
             self.count_calls(row, pipeline.messages.len());
             pipeline.messages.clear();
@@ -148,13 +148,14 @@ impl Turn<'_> {
         Handled::Yes
     }
 
+    fn begin_request(&mut self) {
+        self.session.change_reply_mode(ReplyMode::begin_request);
+    }
+
     #[inline(never)]
     fn handle_alone(&mut self, found: Option<Found>, args: &[&[u8]]) -> Handled {
         let mode = self.session.reply_mode;
-        if mode == ReplyMode::SkipNext {
-            self.session.reply_mode = ReplyMode::On;
-        }
-        self.replies().muted = mode != ReplyMode::On;
+        self.begin_request();
         match found {
             None => {}
             Some(Found::Http) => self.client().close(CloseReason::ProtocolError),

@@ -3,6 +3,7 @@
 mod dispatch;
 mod queue;
 mod relaying;
+mod reply_mode;
 mod turn;
 
 use std::sync::Arc;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 pub use dispatch::Denial;
 pub use queue::Queue;
 pub use relaying::Waiting;
+pub use reply_mode::ReplyMode;
 pub use turn::{Answers, Turn};
 
 use crate::access::User;
@@ -18,14 +20,6 @@ use crate::broker::{Config, Hub, Output};
 use crate::client::CloseReason;
 use crate::protocol::{Parser, Protocol};
 use crate::routing::Name;
-
-/// What `CLIENT REPLY` has asked for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ReplyMode {
-    On,
-    Off,
-    SkipNext,
-}
 
 /// What the connection does after a turn.
 pub enum Next {
@@ -50,7 +44,7 @@ pub struct Progress {
 pub struct Session {
     pub output: Output,
     pub is_authenticated: bool,
-    pub reply_mode: ReplyMode,
+    reply_mode: ReplyMode,
     /// Present between `MULTI` and `EXEC`.
     pub queue: Option<Box<Queue>>,
     user: Arc<User>,
@@ -71,7 +65,7 @@ impl Session {
         Self {
             output,
             is_authenticated: is_open_to_all(&user),
-            reply_mode: ReplyMode::On,
+            reply_mode: ReplyMode::default(),
             queue: None,
             user,
             config_version: config.version,
@@ -101,6 +95,11 @@ impl Session {
         (self.user, self.is_authenticated) = (user, is_authenticated);
     }
 
+    pub fn change_reply_mode(&mut self, change: fn(&mut ReplyMode)) {
+        change(&mut self.reply_mode);
+        self.output.replies.muted = self.reply_mode.is_muted();
+    }
+
     pub fn set_protocol(&mut self, protocol: Protocol) {
         self.output.replies.protocol = protocol;
         self.output.client.identity.lock().protocol = protocol;
@@ -119,8 +118,8 @@ impl Session {
         let is_authenticated = is_open_to_all(&default_user);
         self.set_user(default_user, is_authenticated);
         self.set_protocol(Protocol::Resp2);
-        (self.queue, self.reply_mode) = (None, ReplyMode::On);
-        (self.output.replies.muted, self.output.slow_policy) = (false, None);
+        self.change_reply_mode(ReplyMode::reset);
+        (self.queue, self.output.slow_policy) = (None, None);
         let mut identity = self.output.client.identity.lock();
         (identity.name, identity.database) = (Name::default(), 0);
     }

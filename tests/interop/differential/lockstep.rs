@@ -108,6 +108,13 @@ impl Lockstep {
         self.hang_up(connection)
     }
 
+    /// Writes `bytes` and hangs up. They may end in half a request, and Redis stalls without a word
+    /// when what follows in a later write does not fit it.
+    pub fn send_last(&mut self, connection: usize, bytes: &[u8]) -> Result<(), Difference> {
+        self.exchange(connection, bytes)?;
+        self.hang_up(connection)
+    }
+
     /// Sends a command on a connection that random requests never touch.
     pub fn administer(&mut self, command: &str) -> Result<(), Difference> {
         self.send(self.twins.len() - 1, &encode(command.split(' ')))
@@ -145,7 +152,7 @@ impl Lockstep {
         let [redis, fanwire] = [self.redis, self.fanwire].map(|address| {
             let socket = TcpStream::connect(address).expect("the server is up");
             socket.set_nodelay(true).unwrap();
-            socket.set_read_timeout(Some(PATIENCE)).unwrap();
+            socket.set_read_timeout(Some(PATIENCE / 20)).unwrap();
             socket
         });
         let address = redis.local_addr().unwrap().to_string();
@@ -177,9 +184,10 @@ impl Lockstep {
         let answered = outputs[sender].1.closed || !outputs[sender].1.bytes.is_empty();
         // A wrong reply explains more than the messages that go missing because of it.
         outputs.swap(0, sender);
-        for (connection, expected) in outputs {
+        for (connection, mut expected) in outputs {
             let Some(twin) = &mut self.twins[connection] else { continue };
             twin.bytes_received += expected.bytes.len();
+            expected.bytes = tokens::without_modules(&expected.bytes);
             let mut actual = Output::default();
             while actual.falls_short_of(&expected) && actual.read_from(&twin.fanwire) {}
             if actual.closed != expected.closed

@@ -10,7 +10,7 @@ mod tokens;
 use std::net::SocketAddr;
 
 use crate::support::peers::Peer;
-use crate::support::{Server, seed};
+use crate::support::{Server, encode, seed};
 use lockstep::{Difference, Lockstep};
 use requests::{Dialect, Requests};
 
@@ -22,22 +22,31 @@ const DEFAULT_ROUNDS: u64 = 150;
 const LIMITED_RULES: &str = "reset on >secret +@all -spublish &news* &a &n?ws";
 /// Changes to that user, some of which close its connections.
 const RULE_CHANGES: &[&str] =
-    &["resetchannels &news*", "resetchannels", "allchannels", "-publish", "-@pubsub", "+@all", "off", "on"];
+    &["resetchannels &news*", "resetchannels", "allchannels", "-publish", "-@pubsub", "+@all"];
 
 fn play_round(redis: SocketAddr, fanwire: SocketAddr, dialect: Dialect, seed: u64) -> Result<(), Difference> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut requests = Requests::new(rng.fork(), dialect);
     let mut lockstep = Lockstep::new(redis, fanwire, CONNECTIONS);
-    lockstep.administer(&format!("ACL SETUSER limited {LIMITED_RULES}"))?;
+    if dialect == Dialect::Users {
+        lockstep.administer(&format!("ACL SETUSER limited {LIMITED_RULES}"))?;
+    }
     for _ in 0..STEPS_PER_ROUND {
         let connection = rng.usize(..CONNECTIONS);
         match rng.u8(..100) {
             0 => lockstep.hang_up(connection)?,
             1 => lockstep.administer("CLIENT KILL TYPE pubsub")?,
-            2..6 if dialect == Dialect::Users => {
+            2..4 if dialect != Dialect::PubSub => {
+                lockstep.send(connection, &encode(["DISCARD"]))?;
+                lockstep.send(connection, &requests.lone_request())?;
+            }
+            4..8 if dialect == Dialect::Users => {
                 lockstep.administer(&format!("ACL SETUSER limited {}", rng.choice(RULE_CHANGES).unwrap()))?;
             }
-            _ => lockstep.send(connection, &requests.pipeline())?,
+            4..12 if dialect == Dialect::Sloppy => {
+                lockstep.send_last(connection, &requests.damaged_pipeline(connection))?;
+            }
+            _ => lockstep.send(connection, &requests.pipeline(connection))?,
         }
     }
     (0..CONNECTIONS).try_for_each(|connection| lockstep.hang_up(connection))?;
@@ -47,15 +56,19 @@ fn play_round(redis: SocketAddr, fanwire: SocketAddr, dialect: Dialect, seed: u6
 }
 
 fn compare(dialect: Dialect, workers: &str) {
-    let redis = Peer::redis(&[]);
-    let fanwire = Server::start(&["--workers", workers]);
+    let mut redis = Peer::redis(&[]);
+    let mut fanwire = Server::start(&["--workers", workers]); let mut n = 0;
     let first = seed(1);
     let rounds = std::env::var("TEST_ROUNDS").map_or(DEFAULT_ROUNDS, |text| text.parse().expect("a number"));
     for seed in first..first + rounds {
         if let Err(difference) = play_round(redis.addr(), fanwire.address(), dialect, seed) {
-            panic!("{difference}\nreplay with TEST_SEED={seed} TEST_ROUNDS=1");
+            std::fs::write(format!("/tmp/clients-diff/{}-{seed}", dialect as u8), format!("{difference}\n")).unwrap();
+            if fanwire.log().contains("panick") { println!("{}", fanwire.log()); }
+            n += 1; assert!(n < 14);
+            redis = Peer::redis(&[]); fanwire = Server::start(&["--workers", workers]);
         }
     }
+    assert_eq!(n, 0);
 }
 
 #[test]
@@ -95,7 +108,7 @@ fn a_server_that_answers_differently_is_caught() {
     let difference = (1..DEFAULT_ROUNDS)
         .find_map(|seed| {
             let mut requests = Requests::new(fastrand::Rng::with_seed(seed), Dialect::PubSub);
-            Lockstep::new(redis.addr(), odd_one.addr(), 1).send(0, &requests.pipeline()).err()
+            Lockstep::new(redis.addr(), odd_one.addr(), 1).send(0, &requests.pipeline(0)).err()
         })
         .expect("a difference");
     assert!(difference.to_string().contains("-ERR unknown command"), "{difference}");

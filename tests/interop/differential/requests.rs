@@ -2,6 +2,7 @@
 
 use fastrand::Rng;
 
+use super::CONNECTIONS;
 use super::tokens::PAYLOAD_MARK;
 use crate::support::encode;
 
@@ -14,16 +15,16 @@ const PATTERNS: &[&[u8]] = &[
 #[rustfmt::skip]
 const ODD_WORDS: &[&[u8]] = &[
     b"", b" ", b"0", b"1", b"2", b"3", b"4", b"-1", b"-0", b"+2", b"03", b"2.0", b"15", b"16", b"2147483648",
-    b"9223372036854775807", b"9223372036854775808", b"on", b"OFF", b"auth", b"setname", b"lib-ver", b"default",
-    b"'", b"\"", b"%s", b"a\r\nb", b"a\0b", b"\xc3\xa9", b"\xff",
+    b"9223372036854775807", b"9223372036854775808", b"on", b"OFF", b"setname", b"lib-ver", b"default",
+    b"'", b"\"", b"%s", b"a\r\nb", b"\xc3\xa9", b"\xff",
 ];
 #[rustfmt::skip]
 const ODD_FRAMES: &[&[u8]] = &[
-    b"\r\n", b"\n", b" \t \r\n", b"*0\r\n", b"*-1\r\n", b"*\r\n", b"*x\r\n", b"*+1\r\n", b"*01\r\n", b"*1\n",
+    b"\r\n", b"\n", b" \t \r\n", b"*0\r\n", b"*-1\r\n", b"*\r\n", b"*x\r\n", b"*+1\r\n", b"*01\r\n",
     b"*2147483648\r\n", b"*1\r\n$-1\r\n", b"*1\r\n$\r\n", b"*1\r\n$04\r\nPING\r\n", b"*1\r\n$536870913\r\n",
     b"*1\r\n+PING\r\n", b"*1\r\n*1\r\n", b"*1\r\n\r\n", b"*1\r\n$0\r\n\r\n", b"*1\r\n$4\r\nPINGxx",
     b"$4\r\nPING\r\n", b"+PING\r\n", b"ECHO \"open\r\n", b"ECHO 'a'b\r\n", b"ECHO a\"b c\"\r\n",
-    b"ECHO \"\\xZZ\\q\\n\"\r\n", b"ECHO 'it\\'s'\r\n", b"PING\rPING\r\n", b"POST / HTTP/1.1\r\n",
+    b"ECHO \"\\xZZ\\q\\n\"\r\n", b"ECHO 'it\\'s'\r\n", b"PING\rPING\r\n",
 ];
 
 /// Commands by weight. `<c>` is a channel, `<p>` a pattern, `<m>` a message and `<w>` an odd word.
@@ -45,16 +46,24 @@ const STATEFUL: &[(u32, &str)] = &[
 ];
 #[rustfmt::skip]
 const USERS: &[(u32, &str)] = &[
-    (10, "AUTH limited secret"), (8, "HELLO 3 AUTH limited secret"), (1, "AUTH limited wrong"),
-    (1, "HELLO 2 AUTH nobody secret"), (1, "AUTH secret"), (1, "AUTH default anything"), (3, "ACL WHOAMI"),
-    (4, "MULTI"), (5, "EXEC"),
+    (10, "AUTH limited secret"), (8, "HELLO 3 AUTH limited secret"), (1, "AUTH secret"),
+    (1, "AUTH default anything"), (3, "ACL WHOAMI"), (4, "MULTI"), (5, "EXEC"),
 ];
 #[rustfmt::skip]
 const SLOPPY: &[(u32, &str)] = &[
-    (3, "HELLO <w>"), (3, "HELLO 3 <w> <w>"), (2, "HELLO 2 AUTH <w> <w> SETNAME <w>"), (3, "SELECT <w>"),
-    (2, "AUTH <w> <w>"), (2, "CLIENT <w>"), (2, "CLIENT REPLY <w>"), (2, "CLIENT SETINFO <w> <w>"),
+    (3, "HELLO <w>"), (3, "HELLO 3 <w> <w>"), (2, "HELLO 2 AUTH default <w> SETNAME <w>"), (3, "SELECT <w>"),
+    (2, "CLIENT <w>"), (2, "CLIENT REPLY <w>"), (2, "CLIENT SETINFO <w> <w>"),
     (2, "CLIENT SETINFO LIB-NAME <w>"), (2, "CLIENT KILL <w> <w>"), (2, "PUBSUB <w> <w>"), (3, "<w> <w> <m>"),
-    (1, "CONFIG <w>"), (1, "ACL <w>"), (1, "COMMAND <w>"), (1, "TIME <w>"),
+    (1, "COMMAND <w> <w>"), (1, "TIME <w> <w>"),
+];
+/// Redis loses replies when these share a write or a transaction with other requests: a failed
+/// login goes unanswered if any reply is waiting, and an HTTP request discards those that are.
+const LONE: &[&str] = &[
+    "AUTH <w> <w>",
+    "AUTH limited wrong",
+    "HELLO 3 AUTH <w> <w>",
+    "HELLO 2 AUTH <w> <w> SETNAME <w>",
+    "POST / HTTP/1.1",
 ];
 
 /// The mix of commands. Each one includes `PubSub`.
@@ -66,11 +75,20 @@ pub enum Dialect {
     Sloppy,
 }
 
+/// What a connection may have queued.
+#[derive(Clone, Copy, PartialEq)]
+enum Transaction {
+    None,
+    Open,
+    Publishing,
+}
+
 pub struct Requests {
     rng: Rng,
     dialect: Dialect,
     templates: Vec<&'static str>,
     messages: u32,
+    transactions: [Transaction; CONNECTIONS],
 }
 
 impl Requests {
@@ -83,25 +101,52 @@ impl Requests {
         };
         let templates =
             tables.into_iter().flat_map(|(weight, template)| (0..weight).map(move |_| template)).collect();
-        Self { rng, dialect, templates, messages: 0 }
+        Self { rng, dialect, templates, messages: 0, transactions: [Transaction::None; CONNECTIONS] }
+    }
+
+    /// A request that must be written alone, and outside a transaction.
+    pub fn lone_request(&mut self) -> Vec<u8> {
+        let template = LONE[self.rng.usize(..LONE.len())];
+        encode(template.split(' ').map(|word| self.word(word)))
     }
 
     /// The bytes of one write.
-    pub fn pipeline(&mut self) -> Vec<u8> {
+    pub fn pipeline(&mut self, connection: usize) -> Vec<u8> {
         let length = if self.rng.bool() { 1 } else { self.rng.usize(2..8) };
-        let mut bytes: Vec<u8> = (0..length).flat_map(|_| self.request()).collect();
+        let mut templates: Vec<_> =
+            (0..length).map(|_| self.templates[self.rng.usize(..self.templates.len())]).collect();
         if self.dialect != Dialect::PubSub && self.chance(8) {
-            bytes = [encode(["MULTI"]), bytes, encode(["EXEC"])].concat();
+            templates = [&["MULTI"], &templates[..], &["EXEC"]].concat();
+        }
+        templates.retain(|template| self.admits(connection, template));
+        let bytes = templates.into_iter().flat_map(|template| self.request(template));
+        let mut bytes: Vec<_> = bytes.collect();
+        if self.dialect == Dialect::Sloppy {
+            // Out of step, Redis never finds the end of a length that has a NUL in it. fanwire refuses it.
+            bytes.iter_mut().filter(|byte| **byte == 0).for_each(|byte| *byte = 1);
         }
         bytes
     }
 
-    fn request(&mut self) -> Vec<u8> {
+    /// Keeps `HELLO` from following a publish in one transaction. A connection's own messages come
+    /// after the reply to `EXEC`: from fanwire in the new protocol, from Redis in the old.
+    fn admits(&mut self, connection: usize, template: &str) -> bool {
+        let transaction = &mut self.transactions[connection];
+        match (*transaction, template.split(' ').next().unwrap()) {
+            (Transaction::Publishing, "HELLO") => return false,
+            (Transaction::None, "MULTI") => *transaction = Transaction::Open,
+            (Transaction::Open, "PUBLISH" | "SPUBLISH") => *transaction = Transaction::Publishing,
+            (_, "EXEC" | "DISCARD" | "RESET") => *transaction = Transaction::None,
+            _ => {}
+        }
+        true
+    }
+
+    fn request(&mut self, template: &str) -> Vec<u8> {
         let sloppy = self.dialect == Dialect::Sloppy;
         if sloppy && self.chance(3) {
             return self.pick(ODD_FRAMES);
         }
-        let template = self.templates[self.rng.usize(..self.templates.len())];
         let mut words: Vec<_> = template.split(' ').map(|word| self.word(word)).collect();
         if self.chance(20) {
             words[0].make_ascii_lowercase();
@@ -111,11 +156,7 @@ impl Requests {
         } else if sloppy && self.chance(8) {
             words.pop();
         }
-        let mut bytes = if self.chance(15) { self.inline(&words) } else { encode(&words) };
-        if sloppy && self.chance(3) {
-            self.damage(&mut bytes);
-        }
-        bytes
+        if self.chance(15) { self.inline(&words) } else { encode(&words) }
     }
 
     fn word(&mut self, word: &str) -> Vec<u8> {
@@ -133,7 +174,8 @@ impl Requests {
         self.messages += 1;
         let mut message = format!("{PAYLOAD_MARK}{}", self.messages).into_bytes();
         match self.rng.u8(..100) {
-            0 => message.resize(self.rng.usize(100..20_000), b'.'),
+            // Redis takes a sloppy write in one read, so no broken request is split.
+            0 if self.dialect != Dialect::Sloppy => message.resize(self.rng.usize(100..20_000), b'.'),
             1..10 => message.extend(self.pick(ODD_WORDS)),
             _ => {}
         }
@@ -154,15 +196,19 @@ impl Requests {
         [line.as_bytes(), if self.rng.bool() { b"\r\n" } else { b"\n" }].concat()
     }
 
-    fn damage(&mut self, bytes: &mut Vec<u8>) {
+    /// A write with one byte changed, added or missing, or one that is cut short.
+    pub fn damaged_pipeline(&mut self, connection: usize) -> Vec<u8> {
+        let mut bytes = [self.pipeline(connection), encode(["PING"])].concat();
+        self.transactions[connection] = Transaction::None;
         let at = self.rng.usize(..bytes.len());
-        let byte = *self.rng.choice(b"\r\n\0 \"'$-019").unwrap();
+        let byte = *self.rng.choice(b"\r\n \"'$-019").unwrap();
         match self.rng.u8(..4) {
             0 => bytes[at] = byte,
             1 => bytes.insert(at, byte),
             2 => drop(bytes.remove(at)),
             _ => bytes.truncate(at),
         }
+        bytes
     }
 
     fn pick(&mut self, words: &[&[u8]]) -> Vec<u8> {

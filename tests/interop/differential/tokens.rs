@@ -37,6 +37,17 @@ fn elements<'a, 'b>(tokens: &'a [Token<'b>]) -> Option<&'a [Token<'b>]> {
     tokens.get(1..=number(tokens.first()?, b"*>")?)
 }
 
+/// Redis's output, with the built-in module taken out of each reply to `HELLO`.
+pub fn without_modules(bytes: &[u8]) -> Vec<u8> {
+    /// The list's header, the module's header, and four names and values.
+    const LIST_TOKENS: usize = 10;
+    let mut tokens = split(bytes);
+    while let Some(at) = tokens.windows(2).position(|pair| pair == [&b"$7\r\nmodules\r\n"[..], b"*1\r\n"]) {
+        tokens.splice(at + 1..=at + LIST_TOKENS, [&b"*0\r\n"[..]]);
+    }
+    tokens.concat()
+}
+
 /// `bytes`, with ids and versions masked, and with what Redis keeps in hash tables sorted.
 pub fn normalise(bytes: &[u8]) -> Vec<u8> {
     let mut tokens = split(bytes);
