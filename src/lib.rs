@@ -11,7 +11,7 @@ mod commands;
 mod delivery;
 mod log;
 mod memory;
-mod process;
+mod os;
 mod protocol;
 mod relay;
 mod routing;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
@@ -10,12 +11,18 @@ use rustls::{RootCertStore, ServerConfig, version};
 
 use crate::settings::{AuthClients, TlsSettings};
 
+/// ring builds with nothing but a C compiler. It has no post-quantum key exchange.
+#[allow(deprecated)]
+pub fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}
+
 /// Returns `None` if there is no TLS port.
 pub fn load(settings: &TlsSettings) -> Result<Option<Arc<ServerConfig>>, String> {
     if settings.port == 0 {
         return Ok(None);
     }
-    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let provider = provider();
     let chain = read_certificates("tls-cert-file", &settings.cert_file)?;
     let key_file = required("tls-key-file", &settings.key_file)?;
     let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| {

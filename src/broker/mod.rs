@@ -19,7 +19,7 @@ use tracing::level_filters::LevelFilter;
 
 pub use config::Config;
 pub use control::Change;
-pub use off_worker::{off_worker, off_worker_if_many};
+pub use off_worker::{adopt_thread, off_worker, off_worker_if_many};
 pub use output::Output;
 pub use publish::{Batch, Message, PublishError};
 

@@ -1,15 +1,17 @@
 //! Keeps long computations from stalling the other connections of a worker.
 
-use tokio::runtime::{Handle, RuntimeFlavor};
+use std::cell::Cell;
+
+thread_local!(static IS_WORKER: Cell<bool> = const { Cell::new(false) });
+
+/// Marks a thread of the broker's own runtime. Those of a host program are left as they are.
+pub fn adopt_thread() {
+    IS_WORKER.set(true);
+}
 
 /// Runs `work` on this thread, after passing the thread's other tasks to another one.
 pub fn off_worker<R>(work: impl FnOnce() -> R) -> R {
-    match Handle::try_current() {
-        Ok(runtime) if runtime.runtime_flavor() == RuntimeFlavor::MultiThread => {
-            tokio::task::block_in_place(work)
-        }
-        _ => work(),
-    }
+    if IS_WORKER.get() { tokio::task::block_in_place(work) } else { work() }
 }
 
 /// Items of about a microsecond each that a worker handles without passing its tasks on.

@@ -8,8 +8,8 @@ use std::process::ExitCode;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::broker::{Config, Hooks, off_worker};
-use crate::process;
+use crate::broker::{Config, Hooks};
+use crate::os;
 use crate::server::{self, Server};
 use crate::settings::{self, Invocation, Loaded};
 
@@ -54,7 +54,7 @@ fn serve(loaded: Loaded) -> Result<(), String> {
     if let Some(summary) = loaded.ignored_summary() {
         tracing::info!("{summary}");
     }
-    process::raise_open_file_limit();
+    os::raise_open_file_limit();
     let runtime = server::runtime(loaded.settings.workers)?;
     let outcome = runtime.block_on(async {
         let listen_for = |kind| signal(kind).map_err(|error| format!("cannot handle signals: {error}"));
@@ -78,7 +78,7 @@ fn serve(loaded: Loaded) -> Result<(), String> {
                 _ = interrupt.recv() => break,
                 _ = hang_up.recv() => {
                     log.reopen();
-                    match off_worker(|| hub.reload()) {
+                    match hub.reload() {
                         Ok(()) => tracing::info!("reloaded users and certificates"),
                         Err(error) => tracing::error!(error, "cannot reload; what could not be read stays as it was"),
                     }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use super::{Reply, Row};
 use crate::broker::{Hub, off_worker_if_many};
 use crate::client::CloseReason;
-use crate::process;
+use crate::os;
 use crate::routing::Kind;
 use crate::session::Turn;
 use crate::stats::{Counter, Counters};
@@ -78,7 +78,7 @@ fn server(hub: &Hub, fields: &mut Fields) {
     fields.add("redis_version", REDIS_VERSION);
     fields.add("fanwire_version", env!("CARGO_PKG_VERSION"));
     fields.add("redis_mode", "standalone");
-    fields.add("os", process::operating_system());
+    fields.add("os", os::operating_system());
     fields.add("arch_bits", usize::BITS);
     fields.add("process_id", std::process::id());
     fields.add("run_id", hub.run_id());
@@ -104,7 +104,7 @@ fn clients(hub: &Hub, fields: &mut Fields) {
 }
 
 fn memory(hub: &Hub, fields: &mut Fields) {
-    if let Some(memory) = process::memory() {
+    if let Some(memory) = os::memory() {
         fields.add_bytes("used_memory", memory.private_bytes);
         fields.add_bytes("used_memory_rss", memory.resident_bytes);
     }
@@ -158,7 +158,7 @@ fn replication(_: &Hub, fields: &mut Fields) {
 }
 
 fn cpu(_: &Hub, fields: &mut Fields) {
-    let cpu = process::cpu_time();
+    let cpu = os::cpu_time();
     fields.add("used_cpu_sys", format_args!("{:.6}", cpu.system.as_secs_f64()));
     fields.add("used_cpu_user", format_args!("{:.6}", cpu.user.as_secs_f64()));
 }

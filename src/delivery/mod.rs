@@ -96,10 +96,6 @@ impl Lanes {
         Self(cursors.into_iter().enumerate().map(port).collect())
     }
 
-    pub fn count(&self) -> usize {
-        self.0.len()
-    }
-
     pub fn mailbox(&self, lane: usize) -> &Mailbox {
         &self.0[lane].mailbox
     }

@@ -73,6 +73,15 @@ pub fn spawn(hub: &Arc<Hub>, socket: Socket, client: Arc<Client>) {
     });
 }
 
+impl Drop for Connection {
+    /// A task that is cancelled with its runtime leaves its socket with a lane that no longer runs.
+    fn drop(&mut self) {
+        if self.session.output.is_attached() && !self.client().is_released() {
+            self.socket.sever();
+        }
+    }
+}
+
 impl Connection {
     fn client(&self) -> &Arc<Client> {
         &self.session.output.client

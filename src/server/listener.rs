@@ -118,7 +118,7 @@ impl Listener {
             ));
         }
         let register = |(socket, transport)| {
-            let socket = AsyncFd::with_interest(socket, Interest::READABLE)
+            let socket = crate::os::watch(socket, Interest::READABLE)
                 .map_err(|error| format!("cannot listen: {error}"))?;
             Ok(Self { socket, transport })
         };

@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use crate::broker::Hub;
 use crate::client::CloseReason;
 use crate::commands::Row;
-use crate::process;
+use crate::os;
 use crate::routing::Kind;
 use crate::stats::{Counter, Counters, LATENCY_BOUNDS_MICROS};
 
@@ -126,10 +126,10 @@ fn add_state(page: &mut Page, hub: &Hub) {
     );
     let limit = hub.settings().maxmemory_clients_bytes().unwrap_or(0);
     page.single("client_memory_limit_bytes", "The maxmemory-clients setting, or 0.", limit);
-    if let Some(memory) = process::memory() {
+    if let Some(memory) = os::memory() {
         page.single("resident_memory_bytes", "The process's resident memory.", memory.resident_bytes);
     }
-    let cpu = process::cpu_time();
+    let cpu = os::cpu_time();
     page.single("cpu_seconds_total", "The process's CPU time.", (cpu.user + cpu.system).as_secs_f64());
 }
 

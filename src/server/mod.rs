@@ -15,7 +15,7 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
 use crate::broker::{Config, Hooks, Hub};
-use crate::process;
+use crate::os;
 use crate::settings::Settings;
 use listener::Listener;
 
@@ -31,6 +31,7 @@ pub fn runtime(workers: usize) -> Result<Runtime, String> {
         .worker_threads(workers)
         .max_blocking_threads(SPARE_THREADS_MAX)
         .thread_name("fanwire-worker")
+        .on_thread_start(crate::broker::adopt_thread)
         .enable_all()
         .build()
         .map_err(|error| format!("cannot start {workers} workers: {error}"))
@@ -49,7 +50,7 @@ pub struct Server {
 impl Server {
     /// Starts on the current runtime. With `any_port`, port 0 asks for a free port, not for none.
     pub fn start(mut settings: Settings, any_port: bool, hooks: Hooks) -> Result<Self, String> {
-        settings.maxclients = fit_maxclients(settings.maxclients, process::open_file_limit());
+        settings.maxclients = fit_maxclients(settings.maxclients, os::open_file_limit());
         let mut config = Config::load(settings)?;
         let listeners = Listener::bind_all(&config.settings, any_port)?;
         let http_listeners = http::bind(&config.settings)?;

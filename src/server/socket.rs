@@ -12,10 +12,12 @@ use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
 use rustix::net::RecvFlags;
 use rustls::{ServerConfig, ServerConnection};
+use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::input::Input;
 use crate::delivery::{Sink, Written};
+use crate::os;
 
 /// A host program may not ignore `SIGPIPE`. Elsewhere the standard library sets a socket option.
 #[cfg(target_os = "linux")]
@@ -55,7 +57,10 @@ impl Socket {
     /// `socket` must not block.
     pub fn new(socket: socket2::Socket, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
         let tls = tls.map(ServerConnection::new).transpose().map_err(io::Error::other)?;
-        Ok(Self { fd: AsyncFd::new(socket)?, tls: tls.map(|tls| Box::new(Mutex::new(tls))) })
+        Ok(Self {
+            fd: os::watch(socket, Interest::READABLE | Interest::WRITABLE)?,
+            tls: tls.map(|tls| Box::new(Mutex::new(tls))),
+        })
     }
 
     pub fn is_handshaking(&self) -> bool {
@@ -171,11 +176,16 @@ impl Socket {
         let _ = self.fd.get_ref().shutdown(Shutdown::Write);
     }
 
+    /// Ends the connection although others still hold the socket.
+    pub fn sever(&self) {
+        let _ = self.fd.get_ref().shutdown(Shutdown::Both);
+    }
+
     /// Whether closing now could still lose output: a closed socket answers input with a reset.
     pub fn has_output_in_flight(&self) -> bool {
         let socket = self.fd.get_ref();
         socket.local_addr().is_ok_and(|address| !address.is_unix())
-            && crate::process::unacknowledged_bytes(socket.as_fd()).is_none_or(|bytes| bytes > 1)
+            && os::unacknowledged_bytes(socket.as_fd()).is_none_or(|bytes| bytes > 1)
     }
 }
 

@@ -1,11 +1,15 @@
-//! What the operating system says about this process and its sockets.
+//! The calls to the operating system that have no safe wrapper, and their near relations.
 #![allow(unsafe_code)]
 
+use std::io;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use socket2::Socket;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
 
 /// Stands in for "unlimited", which some systems report and then refuse.
 const OPEN_FILES_MAX: u64 = 1 << 24;
@@ -75,4 +79,10 @@ pub fn unacknowledged_bytes(socket: BorrowedFd<'_>) -> Option<usize> {
     let status =
         unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&socket), libc::TIOCOUTQ, &raw mut bytes) };
     usize::try_from(bytes).ok().filter(|_| status == 0)
+}
+
+/// Has the current runtime watch a socket.
+pub fn watch(socket: Socket, interest: Interest) -> io::Result<AsyncFd<Socket>> {
+    // SAFETY: a `Socket` owns its descriptor, and nothing here replaces or closes it in place.
+    unsafe { AsyncFd::register_with_interest(socket, interest) }.map_err(io::Error::from)
 }
