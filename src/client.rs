@@ -166,6 +166,8 @@ pub struct Client {
     pub activity: Activity,
     /// By [`Kind`]. Written under the control lock.
     pub subscriptions: [Gauge; 3],
+    /// The memory that they take. Written under the control lock.
+    pub subscription_bytes: Gauge,
     /// Unsent bytes while the socket does not keep up, else 0. Written by the lane.
     pub backlog_bytes: Gauge,
     /// Written by the lane.
@@ -194,6 +196,7 @@ impl Client {
             identity: Mutex::new(Identity { user, ..Identity::default() }),
             activity,
             subscriptions: Default::default(),
+            subscription_bytes: Gauge::default(),
             backlog_bytes: Gauge::default(),
             bytes_delivered: Gauge::default(),
             closed: OnceLock::new(),
@@ -215,9 +218,12 @@ impl Client {
         self.activity.reply_bytes.get() + self.backlog_bytes.get()
     }
 
-    /// All that the client holds in buffers, as if it shared nothing.
+    /// All that the client holds, as if it shared nothing.
     pub fn held_bytes(&self) -> usize {
-        self.activity.input_capacity.get() + self.activity.multi_bytes.get() + self.output_bytes()
+        self.activity.input_capacity.get()
+            + self.activity.multi_bytes.get()
+            + self.subscription_bytes.get()
+            + self.output_bytes()
     }
 
     /// Tells the connection's task to close it at once. The first reason stands.

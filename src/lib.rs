@@ -1,8 +1,31 @@
 //! A pub/sub broker that speaks the Redis protocol and is built for fan-out.
+//!
+//! A [`Broker`] runs inside your program, on threads of its own, and can be used from any async
+//! runtime. It may listen for Redis clients, and it may share its messages with other brokers
+//! through Redis or NATS. Subscribers in the process and on the network see one order.
+//!
+//! ```
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), fanwire::Error> {
+//! let broker = fanwire::Broker::builder().workers(1).start()?;
+//! let mut news = broker.psubscribe("news.*").await?;
+//!
+//! assert_eq!(broker.publish("news.rust", "hello").await?, 1);
+//!
+//! let message = news.recv().await.expect("the broker is running")?;
+//! assert_eq!(message.channel(), "news.rust");
+//! assert_eq!(message.payload(), "hello");
+//! broker.shutdown().await
+//! # }
+//! ```
+//!
+//! The library sets no global allocator, signal handler or log subscriber. It logs with `tracing`.
 
 #![deny(unsafe_code)]
+#![warn(missing_docs)]
 
 mod access;
+mod api;
 mod broker;
 pub mod cli;
 mod client;
@@ -22,3 +45,5 @@ mod stats;
 mod sync;
 mod throttle;
 mod tls;
+
+pub use api::{Broker, Builder, Error, Message, Subscription};

@@ -69,6 +69,17 @@ impl Clients {
         self.table.lock().open.values().filter(|client| client.closure().is_none()).cloned().collect()
     }
 
+    /// What is held by those that have been told to close.
+    pub fn closing_bytes(&self) -> usize {
+        let table = self.table.lock();
+        table
+            .open
+            .values()
+            .filter(|client| client.closure().is_some())
+            .map(|client| client.held_bytes())
+            .sum()
+    }
+
     /// Resolves once there are none. Only one task may wait.
     pub async fn emptied(&self) {
         while self.count() > 0 {

@@ -4,6 +4,7 @@
 //! replies. Publishers go on meanwhile, and need nothing from here.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ahash::HashMap;
@@ -16,6 +17,7 @@ use crate::client::{Client, ClientId, CloseReason};
 use crate::clock::Moment;
 use crate::delivery::LOST_CHANNEL;
 use crate::log::{Attachment, Entry, Order, Snapshot};
+use crate::memory::Charge;
 use crate::routing::{Kind, LaneSet, Name, Remaining, Routes, Slot};
 
 /// A long change is split into entries of this many joins and leaves, and others get the lock
@@ -24,6 +26,9 @@ const ENTRY_CHANGES_MAX: usize = 1024;
 
 /// Roughly what a change copies, and so keeps alive in the old routes until the entry is freed.
 const CHANGE_BYTES: usize = 512;
+
+/// Roughly what a subscription takes beside its name, in the routes and in its client's set.
+const SUBSCRIPTION_BYTES: usize = 128;
 
 /// A worker that waits longer than this for the lock passes its other tasks on.
 const LOCK_WAIT_ON_WORKER: Duration = Duration::from_millis(2);
@@ -34,11 +39,18 @@ pub struct Member {
     pub slot: Slot,
     /// By [`Kind`].
     names: [IndexSet<Name, ahash::RandomState>; 3],
+    charge: Charge,
 }
 
 impl Member {
     pub fn names(&self, kind: Kind) -> impl Iterator<Item = &Name> {
         self.names[kind as usize].iter()
+    }
+
+    fn account_for(&mut self, kind: Kind, bytes: usize) {
+        self.client.subscriptions[kind as usize].set(self.names[kind as usize].len());
+        self.client.subscription_bytes.set(bytes);
+        self.charge.set(bytes);
     }
 }
 
@@ -76,7 +88,15 @@ pub struct Change<'a> {
 
 impl Hub {
     fn lock_control(&self) -> MutexGuard<'_, Control> {
-        self.control.try_lock_for(LOCK_WAIT_ON_WORKER).unwrap_or_else(|| off_worker(|| self.control.lock()))
+        self.control.try_lock().unwrap_or_else(|| {
+            self.control_waiters.fetch_add(1, Relaxed);
+            let control = self
+                .control
+                .try_lock_for(LOCK_WAIT_ON_WORKER)
+                .unwrap_or_else(|| off_worker(|| self.control.lock()));
+            self.control_waiters.fetch_sub(1, Relaxed);
+            control
+        })
     }
 
     /// A publisher's last resort against a stream of changes.
@@ -125,7 +145,8 @@ impl Change<'_> {
         let member = control.members.get_mut(&output.client.id).expect("an attached client is a member");
         let (names, name) = (&mut member.names[kind as usize], Name::from(name));
         if names.insert(name.clone()) {
-            member.client.subscriptions[kind as usize].set(names.len());
+            member
+                .account_for(kind, member.client.subscription_bytes.get() + name.len() + SUBSCRIPTION_BYTES);
             self.hub.subscriptions[kind as usize].add(1);
             Arc::make_mut(&mut control.snapshot).routes.join(kind, &name, member.slot);
             output.hears_of_losses |= kind == Kind::Channel && *name == *LOST_CHANNEL;
@@ -149,7 +170,10 @@ impl Change<'_> {
         let (slot, client) = (Slot::new(lane, index), Arc::clone(&output.client));
         let attachment = Attachment { client: Arc::clone(&client), sink: Arc::clone(&output.sink) };
         self.entry.order(slot, Order::Attach(Mutex::new(Some(attachment))));
-        control.members.insert(client.id, Box::new(Member { client, slot, names: Default::default() }));
+        control.members.insert(
+            client.id,
+            Box::new(Member { client, slot, names: Default::default(), charge: self.hub.meter.charge(0) }),
+        );
         output.slot = Some(slot);
     }
 
@@ -178,7 +202,7 @@ impl Change<'_> {
         if names.len() < names.capacity() / 8 {
             names.shrink_to_fit();
         }
-        member.client.subscriptions[kind as usize].set(names.len());
+        member.account_for(kind, member.client.subscription_bytes.get() - name.len() - SUBSCRIPTION_BYTES);
         let total = &self.hub.subscriptions[kind as usize];
         total.set(total.get() - 1);
         let remaining = Arc::make_mut(&mut control.snapshot).routes.leave(kind, &name, member.slot);
@@ -257,7 +281,9 @@ impl Change<'_> {
     fn take_break(&mut self) {
         self.append();
         self.hub.lanes.wake(std::mem::take(&mut self.lanes));
-        MutexGuard::bump(&mut self.control);
+        if self.hub.control_waiters.load(Relaxed) > 0 {
+            off_worker(|| MutexGuard::bump(&mut self.control));
+        }
     }
 
     fn append(&mut self) {

@@ -58,7 +58,7 @@ impl Hub {
 
     fn close_idle_clients(&self) {
         let timeout = self.config().settings.timeout;
-        if timeout.is_zero() {
+        if timeout.is_zero() || self.is_stopping() {
             return;
         }
         off_worker_if_many(self.clients.count() / 16, || {
@@ -78,32 +78,47 @@ impl Hub {
             self.meter.exceeded().await;
             // Closing one of many who share a backlog frees nothing, so the groups grow.
             let mut group = 1;
-            while self.evict(group) {
-                group *= 2;
+            loop {
+                match self.evict(group) {
+                    Eviction::Closed => group = group.saturating_mul(2),
+                    Eviction::Pending => {}
+                    Eviction::NotNeeded => break,
+                }
                 tokio::time::sleep(EVICTION_PAUSE).await;
             }
             tokio::time::sleep(EVICTION_PAUSE).await;
         }
     }
 
-    /// Closes up to `group` of the largest holders, if the limit is passed. Returns whether it did.
-    fn evict(&self, group: usize) -> bool {
+    /// Closes up to `group` of the largest holders, if the limit is passed.
+    fn evict(&self, group: usize) -> Eviction {
+        // Read first: what closing clients free after this must not be missing from both figures.
+        let closing_bytes = self.clients.closing_bytes();
         let limit = self.meter.limit_bytes();
-        let Some(excess) = self.meter.used_bytes().checked_sub(limit).filter(|&excess| excess > 0) else {
-            return false;
+        let excess = match self.meter.used_bytes().saturating_sub(limit) {
+            0 => return Eviction::NotNeeded,
+            excess if excess <= closing_bytes => return Eviction::Pending,
+            excess => excess - closing_bytes,
         };
         let mut holders: Vec<_> =
             self.clients.all().into_iter().map(|client| (client.held_bytes(), client)).collect();
-        holders.retain(|(held, _)| *held > 0);
-        // What is in use may be messages on their way, or belong to clients that are closing.
-        if holders.is_empty() || holders.iter().map(|(held, _)| held).sum::<usize>() < excess.min(limit / 8) {
-            return false;
+        // What is in use may be messages on their way, which are nobody's fault.
+        if holders.iter().map(|(held, _)| held).sum::<usize>() <= excess.min(limit / 8) {
+            return Eviction::NotNeeded;
         }
         holders.sort_unstable_by_key(|(held, _)| Reverse(*held));
         let largest = holders[0].0;
-        for (_, client) in holders.iter().take(group).take_while(|(held, _)| *held >= largest / 2) {
+        for (_, client) in holders.iter().take(group).take_while(|(held, _)| *held >= largest.div_ceil(2)) {
             client.close(CloseReason::MemoryLimit);
         }
-        true
+        self.lanes.request(Chore::CheckLimits);
+        Eviction::Closed
     }
+}
+
+enum Eviction {
+    Closed,
+    /// Clients that are closing hold enough, unless they share it with others.
+    Pending,
+    NotNeeded,
 }

@@ -9,7 +9,7 @@ mod output;
 mod publish;
 pub mod upstream;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use arc_swap::{ArcSwap, Guard};
@@ -60,6 +60,7 @@ pub struct Hub {
     pub subscriptions: [Gauge; 3],
     pub started: Moment,
     control: Mutex<Control>,
+    control_waiters: AtomicUsize,
     config: ArcSwap<Config>,
     upstream: OnceLock<Arc<dyn Upstream>>,
     gaps: AtomicU64,
@@ -78,6 +79,7 @@ impl Hub {
         let meter = Meter::new(settings.maxmemory_clients_bytes());
         let hub = Arc::new(Self {
             control: Mutex::new(Control::new(log.snapshot(), lanes)),
+            control_waiters: AtomicUsize::new(0),
             log,
             lanes: Lanes::new(cursors, &meter),
             clients: Clients::default(),

@@ -24,6 +24,9 @@ const CONFLICTS_MAX: usize = 4;
 /// A batch that may be divided ends here, which bounds the time a lane spends on one entry.
 const BATCH_BYTES_MAX: usize = 256 * 1024;
 
+/// A connection adds about this much to the log before it is asked whether that has room.
+const TURN_BYTES_MAX: usize = 2 * BATCH_BYTES_MAX;
+
 /// Frames are addressed with 32 bits, whatever the settings allow.
 const ENTRY_BYTES_MAX: usize = i32::MAX as usize;
 
@@ -153,7 +156,8 @@ impl Routing<'_> {
 }
 
 impl Hub {
-    /// Publishes `messages` in order and answers them in `output`. Returns the lanes to notify.
+    /// Publishes `messages` in order and answers them in `output`. Returns the lanes to notify, and
+    /// how many at the end of a divisible batch are left for a later turn.
     #[must_use]
     pub fn publish(
         &self,
@@ -162,17 +166,17 @@ impl Hub {
         now: Moment,
         output: &mut Output,
         answer: impl Answer,
-    ) -> LaneSet {
-        let mut lanes = LaneSet::default();
+    ) -> (LaneSet, usize) {
+        let (mut lanes, mut appended_bytes) = (LaneSet::default(), 0);
         let (mut conflicts, mut messages_max) = (0, usize::MAX);
-        while !messages.is_empty() {
+        while !messages.is_empty() && appended_bytes < TURN_BYTES_MAX {
             let _control = (conflicts >= CONFLICTS_MAX).then(|| self.lock_out_changes());
             let offered = &messages[..messages.len().min(messages_max)];
             let snapshot = self.log.snapshot();
             let routing = Routing { hub: self, snapshot: &snapshot, batch, own_slot: output.slot };
             let done = match routing.route_anywhere(offered, now) {
                 Ok((entry, counts)) => {
-                    let unanswered = output.replies.bytes.len();
+                    let (unanswered, entry_bytes) = (output.replies.bytes.len(), entry.bytes());
                     answer(&mut output.replies, counts.len(), Ok(&counts));
                     let Some(woken) = self.append_published(snapshot, entry, output, &counts) else {
                         output.replies.bytes.truncate(unanswered);
@@ -183,6 +187,7 @@ impl Hub {
                         continue;
                     };
                     lanes.add(woken);
+                    appended_bytes += entry_bytes;
                     counts.len()
                 }
                 Err(PublishError::TooLarge) if batch == Batch::Divisible && offered.len() > 1 => {
@@ -196,7 +201,24 @@ impl Hub {
             };
             (messages, conflicts) = (&messages[done..], 0);
         }
-        lanes
+        (lanes, messages.len())
+    }
+
+    /// Publishes for a caller in this process, and returns the number of deliveries.
+    pub fn publish_directly(&self, message: Message<'_>) -> Result<usize, PublishError> {
+        let (now, mut conflicts) = (Moment::now(), 0);
+        let (lanes, count) = loop {
+            let _control = (conflicts >= CONFLICTS_MAX).then(|| self.lock_out_changes());
+            let snapshot = self.log.snapshot();
+            let routing = Routing { hub: self, snapshot: &snapshot, batch: Batch::Atomic, own_slot: None };
+            let (entry, counts) = routing.route_anywhere(&[message], now)?;
+            match self.append_counted(snapshot, entry, 1, counts[0]) {
+                Some(lanes) => break (lanes, counts[0]),
+                None => conflicts += 1,
+            }
+        };
+        self.deliver(lanes);
+        Ok(count)
     }
 
     /// Returns `None` if the routes have changed since `snapshot`.

@@ -15,4 +15,5 @@ mod table;
 mod transaction;
 
 pub use row::{Action, Command, Error, Flags, Reply};
+pub use subscribe::leave_all;
 pub use table::{Found, Row, find};

@@ -27,6 +27,10 @@ impl Backlog {
         self.len == 0
     }
 
+    pub fn first_piece_len(&self) -> usize {
+        self.spans.front().map_or(0, |span| span.len() - self.first_sent as usize)
+    }
+
     pub fn bookkeeping_bytes(&self) -> usize {
         self.spans.capacity() * size_of::<Span>()
     }

@@ -18,6 +18,7 @@ const READ_AHEAD_BYTES_MAX: u64 = 4 * 1024 * 1024;
 /// Bounds the time before the next write, in steps of about one queued delivery.
 const SLICE_EFFORT_MAX: usize = 200_000;
 const ENTRY_EFFORT: usize = 20;
+const COPIED_BYTES_PER_EFFORT: usize = 64;
 
 /// Frames for one list that may yet be joined by more, from this entry or the next. Handing them
 /// out costs a step for each subscriber, so it is done once for as many as possible.
@@ -35,8 +36,9 @@ impl Shift<'_> {
             if effort > SLICE_EFFORT_MAX || self.is_behind_with_writes() {
                 break Progress::MoreToDo;
             }
-            let Some(spent) = cursor.read(|entry| self.take_entry(entry)) else { break Progress::Idle };
-            effort += ENTRY_EFFORT + spent;
+            if cursor.read(|entry| self.take_entry(entry, &mut effort)).is_none() {
+                break Progress::Idle;
+            }
             self.lane.position = cursor.position();
         };
         self.close_run();
@@ -54,14 +56,15 @@ impl Shift<'_> {
                 .is_some_and(|(_, queued_at)| lane.position - queued_at > READ_AHEAD_BYTES_MAX)
     }
 
-    /// Returns the effort spent.
+    /// Returns whether it got to the entry's end. One `EXEC` can hold more than a slice.
     #[inline]
-    fn take_entry(&mut self, entry: &Entry) -> usize {
-        let number = self.lane.number;
+    fn take_entry(&mut self, entry: &Entry, effort: &mut usize) -> bool {
+        let (number, first_run) = (self.lane.number, std::mem::take(&mut self.lane.runs_taken));
+        *effort += ENTRY_EFFORT;
         if !entry.lanes.contains(number) {
-            return 0;
+            return true;
         }
-        for (slot, order) in entry.orders.iter().filter(|(slot, _)| slot.lane() == number) {
+        for (slot, order) in entry.orders.iter().filter(|(slot, _)| first_run == 0 && slot.lane() == number) {
             self.close_run();
             match order {
                 Order::Attach(attachment) => self.attach(slot.index(), attachment.lock().take()),
@@ -69,10 +72,19 @@ impl Shift<'_> {
                 Order::Detach => self.detach(slot.index()),
             }
         }
-        let runs = entry.runs.iter().filter(|run| run.to.lanes().contains(number));
-        runs.map(|run| self.take_run(run, entry)).sum()
+        for (at, run) in entry.runs.iter().enumerate().skip(first_run) {
+            if at > first_run && (*effort > SLICE_EFFORT_MAX || self.lane.heavy_outboxes > 0) {
+                self.lane.runs_taken = at;
+                return false;
+            }
+            if run.to.lanes().contains(number) {
+                *effort += self.take_run(run, entry);
+            }
+        }
+        true
     }
 
+    /// Returns the effort spent.
     #[inline]
     fn take_run(&mut self, run: &Run, entry: &Entry) -> usize {
         let store = &mut self.lane.store;
@@ -106,7 +118,7 @@ impl Shift<'_> {
         } else {
             self.hand_out(&run.to, span, run.messages, entry.created);
         }
-        run.to.count()
+        run.to.count() + span.len() / COPIED_BYTES_PER_EFFORT
     }
 
     fn has_open_outbox(&self, list: &Subscribers) -> bool {

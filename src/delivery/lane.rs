@@ -39,6 +39,8 @@ pub struct Outputs {
     /// outbox is no longer [`Turn::Queued`] is skipped.
     pub(super) queue: VecDeque<(u32, u64)>,
     pub(super) position: u64,
+    /// How far the entry at the cursor has been taken up.
+    pub(super) runs_taken: usize,
     pub(super) open_run: Option<OpenRun>,
     pub(super) heavy_outboxes: usize,
     pub(super) lagging: IndexSet<u32, ahash::RandomState>,
@@ -65,6 +67,7 @@ impl Lane {
             connections: Vec::new(),
             queue: VecDeque::new(),
             position: 0,
+            runs_taken: 0,
             open_run: None,
             heavy_outboxes: 0,
             lagging: IndexSet::default(),

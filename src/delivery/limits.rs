@@ -92,7 +92,10 @@ impl Shift<'_> {
             // Going well below the limit makes room for many messages at the cost of one pass.
             let dropped = backlog.drop_oldest(limit_bytes / 4 * 3, profile.protocol, &mut self.lane.store);
             self.around.stats.local().deliveries_dropped.add(dropped);
-            if backlog.len() <= limit_bytes {
+            // If what cannot be dropped leaves little room, there would soon be a pass for each message.
+            if backlog.len() <= limit_bytes
+                && backlog.len() - backlog.first_piece_len() <= limit_bytes / 8 * 7
+            {
                 return self.publish_backlog(index);
             }
         }

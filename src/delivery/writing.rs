@@ -61,6 +61,10 @@ impl Shift<'_> {
         };
         outbox.backlog.advance(sent, &mut lane.store);
         connection.client.bytes_delivered.add(sent);
+        if connection.lag.is_some() {
+            // A client that is working through its backlog is not idle.
+            connection.client.activity.touch(Moment::now());
+        }
         let counters = self.around.stats.local();
         counters.writes.add(1);
         counters.bytes_out.add(sent);

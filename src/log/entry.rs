@@ -83,8 +83,16 @@ pub enum Frames {
 
 pub struct Unencoded {
     via: OwnedVia,
-    channel: Bytes,
-    payload: Bytes,
+    channel: Part,
+    payload: Part,
+}
+
+/// A copy, with the addresses of its source. That stays put while an entry is built, so equal
+/// addresses mean equal bytes.
+#[derive(Clone)]
+struct Part {
+    bytes: Bytes,
+    source: Range<usize>,
 }
 
 enum OwnedVia {
@@ -100,7 +108,7 @@ impl Unencoded {
             OwnedVia::Shard => Via::Shard,
             OwnedVia::Pattern(pattern) => Via::Pattern(pattern),
         };
-        Frame { via, channel: &self.channel, payload: &self.payload }
+        Frame { via, channel: &self.channel.bytes, payload: &self.payload.bytes }
     }
 }
 
@@ -190,12 +198,12 @@ impl Entry {
             Some(Run { frames: Frames::Unencoded(previous), .. }) => Some(previous),
             _ => None,
         };
-        let mut keep = |part: &[u8], earlier: Option<&Bytes>| match earlier {
-            Some(earlier) if earlier == part => earlier.clone(),
-            _ => {
+        let mut keep = |part: &[u8], earlier: Option<&Part>| {
+            let source = part.as_ptr().addr()..part.as_ptr().addr() + part.len();
+            earlier.filter(|earlier| earlier.source == source).cloned().unwrap_or_else(|| {
                 self.other_bytes += part.len();
-                Bytes::copy_from_slice(part)
-            }
+                Part { bytes: Bytes::copy_from_slice(part), source }
+            })
         };
         let channel = keep(frame.channel, previous.map(|previous| &previous.channel));
         let payload = keep(frame.payload, previous.map(|previous| &previous.payload));

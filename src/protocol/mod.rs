@@ -6,8 +6,8 @@ mod request;
 mod words;
 
 pub use reply::Replies;
-pub use request::{Args, Parsed, Parser, ProtocolError, RequestLimits, parse_integer};
-pub use words::{UnbalancedQuotes, split_words};
+pub use request::{Args, Parsed, Parser, RequestLimits, parse_integer};
+pub use words::split_words;
 
 /// The version of the protocol that a connection speaks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

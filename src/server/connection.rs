@@ -135,7 +135,7 @@ impl Connection {
             return Poll::Ready(Err(CloseReason::Shutdown));
         }
         let unsent = self.session.output.unsent().len() + self.client().backlog_bytes.get();
-        if unsent > 0 && unsent > self.hub.config().settings.client_reply_buffer_limit {
+        if unsent > 0 && unsent > self.unsent_bytes_max() {
             return Poll::Pending;
         }
         if self.used_log && !self.hub.log.has_room() {
@@ -155,6 +155,12 @@ impl Connection {
         // An error will show again at the next write.
         let _ = self.poll_flush(context);
         Poll::Ready(Ok(Some(Pause::After(progress.next))))
+    }
+
+    /// Above this the client is not read, until it has read more itself.
+    fn unsent_bytes_max(&self) -> usize {
+        let config = self.hub.config();
+        if self.session.may_proceed(&config) { config.settings.client_reply_buffer_limit } else { 0 }
     }
 
     #[inline]
@@ -264,6 +270,8 @@ impl Connection {
         }
         (self.input, self.session.queue) = (Input::default(), None);
         self.client().activity.multi_bytes.set(0);
+        self.client().activity.touch(Moment::now());
+        self.report_memory();
         poll_fn(|context| self.poll_last_replies(context)).await;
         let (hub, socket) = (Arc::clone(&self.hub), Arc::clone(&self.socket));
         {
@@ -285,6 +293,7 @@ impl Connection {
         self.client().register(context.waker());
         if self.client().closure().is_none() && self.poll_flush(context).is_pending() {
             self.check_output_limits(context);
+            self.check_handshake(context);
             if self.client().closure().is_none() {
                 let _ = std::pin::pin!(self.socket.discard_input()).poll(context);
                 return Poll::Pending;
@@ -297,8 +306,9 @@ impl Connection {
     async fn linger(&self) {
         self.socket.finish_writing();
         let start = Moment::now();
+        let time_max = if self.session.is_authenticated { LINGER_TIME_MAX } else { LINGER_STEP };
         while self.socket.has_output_in_flight()
-            && start.elapsed() < LINGER_TIME_MAX
+            && start.elapsed() < time_max
             && self.client().closure().is_none()
         {
             let step = LINGER_STEP.max(start.elapsed() / 8);

@@ -34,6 +34,11 @@ pub enum Denial {
 struct Pipeline<'a> {
     messages: SmallVec<[Message<'a>; 4]>,
     row: Option<Row>,
+    /// Where each message's request starts in the input, and where the one being handled does.
+    starts: SmallVec<[usize; 4]>,
+    current_start: usize,
+    /// Set if the turn could not take them all: where the first that is left starts.
+    resume_at: Option<usize>,
 }
 
 /// Whether a request was dealt with, or must be offered again in a later turn.
@@ -45,10 +50,11 @@ enum Handled {
 
 impl Turn<'_> {
     pub(super) fn run(mut self, input: &[u8]) -> Progress {
-        let (mut consumed, mut requests) = (0, 0);
+        let mut consumed = 0;
         let (mut args, mut pipeline) = (Args::new(), Pipeline::default());
         while self.next.is_none() && self.client().closure().is_none() {
             let limits = self.request_limits();
+            pipeline.current_start = consumed;
             let (handled, len) = match self.session.parser.parse(&input[consumed..], &limits, &mut args) {
                 Ok(Parsed::Incomplete) => break,
                 Ok(Parsed::Array { len }) => (self.handle(&args, &mut pipeline), len),
@@ -64,11 +70,14 @@ impl Turn<'_> {
                 }
             };
             if handled == Handled::Yes {
-                (consumed, requests) = (consumed + len, requests + 1);
+                consumed += len;
             }
         }
         self.flush(&mut pipeline);
-        self.finish(consumed, requests)
+        if let Some(start) = pipeline.resume_at {
+            (consumed, self.session.parser) = (start, Default::default());
+        }
+        self.finish(consumed)
     }
 
     #[inline]
@@ -80,7 +89,11 @@ impl Turn<'_> {
         }
     }
 
-    fn finish(mut self, consumed: usize, requests: usize) -> Progress {
+    fn finish(mut self, consumed: usize) -> Progress {
+        if matches!(self.next, Some(Next::End(_))) && self.client().subscription_count() > 0 {
+            // No message may follow the last reply.
+            commands::leave_all(&mut self);
+        }
         self.finish_change();
         if self.session.output.is_attached() {
             self.used_log |= !self.session.output.unsent().is_empty();
@@ -88,7 +101,7 @@ impl Turn<'_> {
         }
         let (activity, queue) = (&self.session.output.client.activity, self.session.queue.as_ref());
         activity.touch(self.now);
-        activity.commands.add(requests);
+
         activity.multi_commands.set(queue.map_or(0, |queue| queue.len() + 1));
         activity.multi_bytes.set(queue.map_or(0, |queue| queue.bytes()));
         let next = self.take_next();
@@ -122,6 +135,7 @@ impl Turn<'_> {
                 return Handled::NotYet;
             }
             pipeline.row = Some(row);
+            pipeline.starts.push(pipeline.current_start);
             pipeline.messages.push(Message { kind, channel: args[1], payload: args[2] });
             return Handled::Yes;
         }
@@ -137,11 +151,13 @@ impl Turn<'_> {
         if let Some(row) = pipeline.row.take() {
             self.finish_change();
             self.replies().muted = self.session.reply_mode.is_off();
-            self.publish(&pipeline.messages, Answers::Each);
-            self.count_calls(row, pipeline.messages.len());
+            let done = pipeline.messages.len() - self.publish(&pipeline.messages, Answers::Each);
+            self.count_calls(row, done);
+            pipeline.resume_at = pipeline.starts.get(done).copied();
             pipeline.messages.clear();
+            pipeline.starts.clear();
         }
-        if self.forwarding.is_some() {
+        if self.forwarding.is_some() || pipeline.resume_at.is_some() {
             self.next.get_or_insert(Next::Yield);
             return Handled::NotYet;
         }
@@ -181,6 +197,10 @@ impl Turn<'_> {
         if row.flags.has(Flags::CONTROL) && !is_queued {
             let (change, output) = self.change_and_output();
             change.pace(output);
+            if !matches!(row.action, Action::Subscribe(_) | Action::Unsubscribe(_)) {
+                // Closing other clients can end the entry, which must hold the replies to its changes.
+                change.add_replies(output);
+            }
             self.refresh_config();
         } else {
             self.finish_change();
@@ -340,6 +360,7 @@ impl Turn<'_> {
         let before = std::mem::replace(&mut self.now, Moment::now());
         let counters = self.hub.stats.local_command(row.index);
         counters.calls.add(calls);
+        self.client().activity.commands.add(calls);
         counters.nanos.add_nanos(self.now.since(before));
         self.client().activity.last_command.set(row.index + 1);
     }

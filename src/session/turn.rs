@@ -175,9 +175,10 @@ impl<'a> Turn<'a> {
         self.finish_change();
     }
 
-    /// Publishes messages that are permitted, and answers them.
+    /// Publishes messages that are permitted, and answers them. With [`Answers::Each`], some at the
+    /// end may be left for a later turn. Returns how many.
     #[inline]
-    pub fn publish(&mut self, messages: &[Message<'_>], answers: Answers<'_>) {
+    pub fn publish(&mut self, messages: &[Message<'_>], answers: Answers<'_>) -> usize {
         let answer = |replies: &mut Replies, messages, outcome: Result<&[usize], _>| {
             answers.write_outcome(replies, messages, outcome)
         };
@@ -188,9 +189,13 @@ impl<'a> Turn<'a> {
             let outcome = change.publish(messages);
             answer(self.replies(), messages.len(), outcome.as_deref().map_err(|error| *error));
         } else {
-            self.lanes.add(self.hub.publish(messages, batch, self.started, &mut self.session.output, answer));
+            let (lanes, left) =
+                self.hub.publish(messages, batch, self.started, &mut self.session.output, answer);
+            self.lanes.add(lanes);
             self.used_log = true;
+            return left;
         }
+        0
     }
 
     /// Handles no more requests, and closes the connection once its replies are written.

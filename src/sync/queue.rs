@@ -232,18 +232,21 @@ impl<S, B> Drop for Queue<S, B> {
 }
 
 impl<S, B> Cursor<S, B> {
-    /// Passes the next body to `visit`, if there is one.
+    /// Passes the next body to `visit`, if there is one. The cursor moves past it if `visit` returns
+    /// `true`, and otherwise offers it again.
     #[inline]
-    pub fn read<R>(&mut self, visit: impl FnOnce(&B) -> R) -> Option<R> {
+    pub fn read(&mut self, visit: impl FnOnce(&B) -> bool) -> Option<bool> {
         // SAFETY: the node at the published position is not retired, and nor is any after it.
         let next = unsafe { (*self.last_read.0).next.load(Ordering::Acquire) };
         // SAFETY: as above.
         let node = unsafe { next.as_ref() }?;
         // SAFETY: a body past the published position is not dropped, and cursors only read it.
-        let result = node.body.with(|body| unsafe { &*body }.as_ref().map(visit));
-        self.last_read.0 = next;
-        self.queue.read[self.index].store(node.position, Ordering::Release);
-        result
+        let is_done = node.body.with(|body| unsafe { &*body }.as_ref().is_none_or(visit));
+        if is_done {
+            self.last_read.0 = next;
+            self.queue.read[self.index].store(node.position, Ordering::Release);
+        }
+        Some(is_done)
     }
 
     /// The weight of everything this cursor has read.

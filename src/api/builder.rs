@@ -1,0 +1,89 @@
+//! Describes a broker, and starts it on a thread of its own.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, mpsc};
+
+use super::{Broker, Core, Error, Life, Owner};
+use crate::broker::Hooks;
+use crate::server::{self, Server};
+use crate::settings::{BindAddress, Settings};
+
+/// The settings of a [`Broker`] that has yet to start.
+#[must_use]
+#[derive(Clone, Debug)]
+pub struct Builder {
+    settings: Settings,
+    listens: bool,
+    /// The first setting that was refused.
+    error: Option<Error>,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self { settings: Settings { port: 0, ..Settings::default() }, listens: false, error: None }
+    }
+}
+
+impl Builder {
+    /// How many threads the broker runs on. The default is one for each core.
+    pub fn workers(self, workers: usize) -> Self {
+        self.setting("workers", &workers.to_string())
+    }
+
+    /// Listens for Redis clients. With port 0 the system picks one: see [`Broker::local_addr`].
+    pub fn listen(mut self, address: SocketAddr) -> Self {
+        self.settings.bind = vec![BindAddress { ip: address.ip(), optional: false }];
+        (self.settings.port, self.listens) = (address.port(), true);
+        self
+    }
+
+    /// Shares messages with every broker that has the same upstream, such as `redis://host:6379`
+    /// or `nats://host:4222`.
+    pub fn upstream(self, url: &str) -> Self {
+        self.setting("upstream", url)
+    }
+
+    /// Sets anything that the `fanwire` program takes as `--name value`. Those about the log belong
+    /// to the process and have no effect here. A mistake is reported by [`Builder::start`].
+    pub fn setting(mut self, name: &str, value: &str) -> Self {
+        if let Err(error) = self.settings.apply(name, value) {
+            self.error.get_or_insert(Error::Start(error.to_string()));
+        }
+        self
+    }
+
+    /// Starts the broker. Its listeners are open when this returns. It needs no async runtime.
+    pub fn start(self) -> Result<Broker, Error> {
+        self.error.clone().map_or(Ok(()), Err)?;
+        self.settings.validate().map_err(|error| Error::Start(error.to_string()))?;
+        let (report, started) = mpsc::sync_channel(1);
+        let thread = std::thread::Builder::new().name("fanwire".to_owned()).spawn(move || {
+            if let Err(reason) = self.run(|broker| drop(report.send(Ok(broker)))) {
+                let _ = report.send(Err(reason));
+            }
+        });
+        thread.map_err(|error| Error::Start(error.to_string()))?;
+        started.recv().unwrap_or_else(|_| Err("its thread panicked".to_owned())).map_err(Error::Start)
+    }
+
+    /// The broker's whole life. A runtime must not be dropped inside another, so it stays here.
+    fn run(self, started: impl FnOnce(Broker)) -> Result<(), String> {
+        let runtime = server::runtime(self.settings.workers)?;
+        let life = Arc::new(Life::default());
+        let outcome = runtime.block_on(async {
+            let server = Server::start(self.settings, self.listens, Hooks::default())?;
+            let hub = Arc::clone(&server.hub);
+            let core = Core { hub: Arc::clone(&hub), runtime: runtime.handle().clone() };
+            let address = server.addresses.first().copied();
+            started(Broker(Arc::new(Owner { core, address, life: Arc::clone(&life) })));
+            tokio::select! {
+                _ = hub.failed() => {}
+                _ = async { life.stop.notified().await; server.drain().await } => {}
+            }
+            Ok(())
+        });
+        drop(runtime);
+        let _ = life.ended.set(());
+        outcome
+    }
+}
