@@ -23,7 +23,7 @@ pub fn load(settings: &TlsSettings) -> Result<Option<Arc<ServerConfig>>, String>
         return Ok(None);
     }
     let provider = provider();
-    let chain = read_certificates("tls-cert-file", &settings.cert_file)?;
+    let chain = required_certificates("tls-cert-file", &settings.cert_file)?;
     let key_file = required("tls-key-file", &settings.key_file)?;
     let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| {
         format!("cannot read a private key from tls-key-file {}: {error}", key_file.display())
@@ -33,7 +33,7 @@ pub fn load(settings: &TlsSettings) -> Result<Option<Arc<ServerConfig>>, String>
         WebPkiClientVerifier::no_client_auth()
     } else {
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(read_certificates("tls-ca-cert-file", &settings.ca_cert_file)?);
+        roots.add_parsable_certificates(required_certificates("tls-ca-cert-file", &settings.ca_cert_file)?);
         let builder = WebPkiClientVerifier::builder_with_provider(Arc::new(roots), Arc::clone(&provider));
         let builder = if settings.auth_clients == AuthClients::Optional {
             builder.allow_unauthenticated()
@@ -59,8 +59,14 @@ fn required<'a>(setting: &str, path: &'a Option<PathBuf>) -> Result<&'a Path, St
     path.as_deref().ok_or_else(|| format!("tls-port needs {setting}"))
 }
 
-fn read_certificates(setting: &str, path: &Option<PathBuf>) -> Result<Vec<CertificateDer<'static>>, String> {
-    let path = required(setting, path)?;
+fn required_certificates(
+    setting: &str,
+    path: &Option<PathBuf>,
+) -> Result<Vec<CertificateDer<'static>>, String> {
+    read_certificates(setting, required(setting, path)?)
+}
+
+pub fn read_certificates(setting: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
     match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
         Ok(certificates) if certificates.is_empty() => {
             Err(format!("{setting} {} holds no certificate", path.display()))

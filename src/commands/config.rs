@@ -4,7 +4,7 @@ use super::Action::Run;
 use super::{Command, Error, Flags, Reply};
 use crate::access::Categories as In;
 use crate::broker::{off_worker, off_worker_if_many};
-use crate::process;
+use crate::os;
 use crate::server::RESERVED_FILES;
 use crate::session::Turn;
 
@@ -54,7 +54,7 @@ fn set(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
             &format!("') - {cause}"),
         )
     };
-    let allowed = process::open_file_limit().saturating_sub(RESERVED_FILES).max(1);
+    let allowed = os::open_file_limit().saturating_sub(RESERVED_FILES).max(1);
     if let Some(name) = named("maxclients").filter(|_| settings.maxclients > allowed) {
         let cause = "The operating system is not able to handle the specified number of clients";
         return Err(failure(name, &format!("{cause}, try with {allowed}")));

@@ -1,11 +1,12 @@
 //! TLS towards the upstream. The files are read for each attempt to connect, so renewed ones are picked up.
 
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::PathBuf;
 
+use rustls::pki_types::PrivateKeyDer;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::{ClientConfig, RootCertStore};
+
+use crate::tls::{provider, read_certificates};
 
 #[derive(Clone, Default)]
 pub struct TlsFiles {
@@ -24,22 +25,20 @@ impl TlsFiles {
         let mut roots = RootCertStore::empty();
         match &self.authority {
             Some(path) => {
-                for certificate in certificates("upstream-ca-cert-file", path)? {
+                for certificate in read_certificates("upstream-ca-cert-file", path)? {
                     roots.add(certificate).map_err(|error| format!("upstream-ca-cert-file: {error}"))?;
                 }
             }
             None => _ = roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs),
         }
-        #[allow(deprecated, reason = "ring is the one provider that this crate builds")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let builder = ClientConfig::builder_with_provider(provider)
+        let builder = ClientConfig::builder_with_provider(provider())
             .with_safe_default_protocol_versions()
             .map_err(|error| error.to_string())?
             .with_root_certificates(roots);
         match (&self.certificate, &self.key) {
             (None, None) => Ok(builder.with_no_client_auth()),
             (Some(certificate), Some(key)) => {
-                let chain = certificates("upstream-cert-file", certificate)?;
+                let chain = read_certificates("upstream-cert-file", certificate)?;
                 let key = PrivateKeyDer::from_pem_file(key)
                     .map_err(|error| format!("upstream-key-file {}: {error}", key.display()))?;
                 builder
@@ -48,15 +47,5 @@ impl TlsFiles {
             }
             _ => Err("upstream-cert-file and upstream-key-file must be given together".into()),
         }
-    }
-}
-
-fn certificates(setting: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>, String> {
-    match CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>) {
-        Ok(found) if found.is_empty() => {
-            Err(format!("{setting} {}: no PEM certificate in it", path.display()))
-        }
-        Ok(found) => Ok(found),
-        Err(error) => Err(format!("{setting} {}: {error}", path.display())),
     }
 }

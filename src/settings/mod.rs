@@ -26,7 +26,9 @@ use std::time::Duration;
 use tracing::level_filters::LevelFilter;
 
 pub use command_line::{Invocation, from_command_line};
-pub use loader::{Loaded, from_text};
+pub use loader::Loaded;
+#[cfg(any(test, fuzzing))]
+pub use loader::from_text;
 pub use types::*;
 
 use crate::access::{ChannelDefault, UserLine};
