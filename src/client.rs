@@ -105,6 +105,10 @@ pub struct Identity {
     pub library_version: Name,
     pub database: u32,
     pub protocol: Protocol,
+    /// `maxmemory-clients` spares it.
+    pub no_evict: bool,
+    /// Has no effect without keys.
+    pub no_touch: bool,
 }
 
 /// A figure that one task at a time writes and anybody reads.

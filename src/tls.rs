@@ -7,6 +7,7 @@ use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use rustls::{RootCertStore, ServerConfig, version};
 
 use crate::settings::{AuthClients, TlsSettings};
@@ -46,13 +47,29 @@ pub fn load(settings: &TlsSettings) -> Result<Option<Arc<ServerConfig>>, String>
     let versions = [(settings.tls12, &version::TLS12), (settings.tls13, &version::TLS13)];
     let versions: Vec<_> =
         versions.into_iter().filter_map(|(is_on, version)| is_on.then_some(version)).collect();
+    let identity = certified_key(&provider, chain, key)
+        .map_err(|error| format!("tls-cert-file and tls-key-file cannot be used together: {error}"))?;
     let config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&versions)
         .map_err(|error| format!("tls-protocols cannot be used: {error}"))?
         .with_client_cert_verifier(verifier)
-        .with_single_cert(chain, key)
-        .map_err(|error| format!("tls-cert-file and tls-key-file cannot be used together: {error}"))?;
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(identity)));
     Ok(Some(Arc::new(config)))
+}
+
+/// rustls's own check of the pair refuses X.509 version 1, which OpenSSL's clients accept and which
+/// `openssl x509 -req` has long made by default.
+fn certified_key(
+    provider: &CryptoProvider,
+    chain: Vec<CertificateDer<'static>>,
+    key: PrivateKeyDer<'static>,
+) -> Result<CertifiedKey, rustls::Error> {
+    let identity = CertifiedKey::new(chain, provider.key_provider.load_private_key(key)?);
+    let certificate = identity.end_entity_cert()?;
+    if identity.key.public_key().is_none_or(|public| memchr::memmem::find(certificate, &public).is_none()) {
+        identity.keys_match()?;
+    }
+    Ok(identity)
 }
 
 fn required<'a>(setting: &str, path: &'a Option<PathBuf>) -> Result<&'a Path, String> {

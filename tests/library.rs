@@ -171,3 +171,17 @@ fn the_examples_run() {
         assert!(output.contains(&format!("{node} holds {{\"user-2\"}}")), "{output}");
     }
 }
+
+#[tokio::test]
+async fn a_subscription_with_a_backlog_lets_other_tasks_run() {
+    let broker = Broker::builder().workers(1).start().unwrap();
+    let mut subscription = broker.subscribe("c").await.unwrap();
+    for _ in 0..1000 {
+        broker.publish("c", "x").await.unwrap();
+    }
+    let other = tokio::spawn(async {});
+    for _ in 0..1000 {
+        subscription.recv().await.unwrap().unwrap();
+    }
+    assert!(other.is_finished());
+}

@@ -73,9 +73,10 @@ impl Builder {
         let outcome = runtime.block_on(async {
             let server = Server::start(self.settings, self.listens, Hooks::default())?;
             let hub = Arc::clone(&server.hub);
-            let core = Core { hub: Arc::clone(&hub), runtime: runtime.handle().clone() };
+            let core =
+                Core { hub: Arc::clone(&hub), runtime: runtime.handle().clone(), life: Arc::clone(&life) };
             let address = server.addresses.first().copied();
-            started(Broker(Arc::new(Owner { core, address, life: Arc::clone(&life) })));
+            started(Broker(Arc::new(Owner { core, address })));
             tokio::select! {
                 _ = hub.failed() => {}
                 _ = async { life.stop.notified().await; server.drain().await } => {}

@@ -8,7 +8,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, SetOnce};
 
@@ -62,7 +61,6 @@ pub struct Broker(Arc<Owner>);
 struct Owner {
     core: Core,
     address: Option<SocketAddr>,
-    life: Arc<Life>,
 }
 
 /// Shared with the thread that owns the runtime.
@@ -77,11 +75,12 @@ struct Life {
 struct Core {
     hub: Arc<Hub>,
     runtime: Handle,
+    life: Arc<Life>,
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.life.stop.notify_one();
+        self.core.life.stop.notify_one();
     }
 }
 
@@ -89,7 +88,7 @@ impl Core {
     fn check_running(&self) -> Result<(), Error> {
         match self.hub.failure() {
             Some(reason) => Err(Error::Failed(reason.to_owned())),
-            None if self.hub.is_stopping() => Err(Error::Stopped),
+            None if self.hub.is_stopping() || self.life.ended.initialized() => Err(Error::Stopped),
             None => Ok(()),
         }
     }
@@ -104,13 +103,13 @@ impl Core {
         Ok(())
     }
 
-    /// Waits for the log to have room. A broker that has failed will never make any.
+    /// Waits for the log to have room. A broker that has stopped will never make any.
     async fn wait_for_room(&self) -> Result<(), Error> {
         self.check_running()?;
         if !self.hub.log.has_room() {
             tokio::select! {
                 () = self.hub.wait_for_room() => {}
-                _ = self.hub.failed() => {}
+                _ = self.life.ended.wait() => {}
             }
         }
         self.check_running()
@@ -169,12 +168,11 @@ impl Broker {
                 PublishError::TooLarge => Error::Refused(error.to_string()),
             });
         };
-        let count = hub.count_subscribers(&hub.log.snapshot().routes, &message);
-        let (channel, payload) =
-            (Bytes::copy_from_slice(message.channel), Bytes::copy_from_slice(message.payload));
+        let outgoing = Outgoing::from_messages(&hub.log.snapshot().routes, &[message]);
+        let count = outgoing[0].reach.subscribers;
         let forwarding = {
             let _context = core.runtime.enter();
-            upstream.forward(vec![Outgoing { kind: Kind::Channel, channel, payload }], false)
+            upstream.forward(outgoing, false)
         };
         core.on_runtime(forwarding).await?.into_iter().try_for_each(|taken| taken)?;
         Ok(count)
@@ -197,13 +195,13 @@ impl Broker {
     /// Stops taking publishes, delivers those that were counted, for up to `shutdown-timeout`, and
     /// stops the broker for all of its clones.
     pub async fn shutdown(&self) -> Result<(), Error> {
-        self.0.life.stop.notify_one();
+        self.0.core.life.stop.notify_one();
         self.stopped().await
     }
 
     /// Waits until the broker has stopped. The error says why, if nobody asked it to.
     pub async fn stopped(&self) -> Result<(), Error> {
-        self.0.life.ended.wait().await;
+        self.0.core.life.ended.wait().await;
         self.0.core.hub.failure().map_or(Ok(()), |reason| Err(Error::Failed(reason.to_owned())))
     }
 }

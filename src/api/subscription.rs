@@ -135,10 +135,13 @@ impl Stream for Subscription {
 
     fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Self { shared, received, .. } = self.get_mut();
+        // A consumer that always finds a message must still let its other tasks, and its timeouts, run.
+        let budget = ready!(tokio::task::coop::poll_proceed(context));
         loop {
             if let Some((frame, len)) = Frame::decode(received) {
                 let item = item_of(frame);
                 received.advance(len);
+                budget.made_progress();
                 return Poll::Ready(Some(item));
             }
             if let Err(error) = ready!(shared.pipe.poll_read(context, received)) {

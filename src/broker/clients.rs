@@ -26,6 +26,7 @@ pub struct Clients {
     /// Lets one large departure run at a time, so that thousands of them do not fill the run queue.
     departures: tokio::sync::Mutex<()>,
     close_log: Throttle,
+    pub handshake_log: Throttle,
 }
 
 #[derive(Default)]

@@ -100,8 +100,8 @@ impl Hub {
             excess if excess <= closing_bytes => return Eviction::Pending,
             excess => excess - closing_bytes,
         };
-        let mut holders: Vec<_> =
-            self.clients.all().into_iter().map(|client| (client.held_bytes(), client)).collect();
+        let evictable = self.clients.all().into_iter().filter(|client| !client.identity.lock().no_evict);
+        let mut holders: Vec<_> = evictable.map(|client| (client.held_bytes(), client)).collect();
         // What is in use may be messages on their way, which are nobody's fault.
         if holders.iter().map(|(held, _)| held).sum::<usize>() <= excess.min(limit / 8) {
             return Eviction::NotNeeded;

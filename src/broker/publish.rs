@@ -13,7 +13,7 @@ use crate::routing::glob::{Effort, Exhausted};
 use crate::routing::{Kind, LaneSet, Routes, Slot, Subscribers};
 
 /// About a millisecond of pattern matching. A batch that needs more starts again off the worker.
-const WORKER_EFFORT: Effort = Effort::steps(300_000);
+pub(super) const WORKER_EFFORT: Effort = Effort::steps(300_000);
 
 /// The effort of one delivery to a pattern's list, beside that of copying its frame.
 const MATCH_EFFORT: usize = 16;
@@ -303,15 +303,6 @@ impl Hub {
         self.stats.local().messages_published.add(counts.len());
         self.stats.local().deliveries.add(counts.iter().sum());
         Ok(counts)
-    }
-
-    /// How many of this server's subscribers a message would reach now.
-    pub fn count_subscribers(&self, routes: &Routes, message: &Message<'_>) -> usize {
-        let count = |mut effort| {
-            let mut count = 0;
-            for_each_list(routes, message, &mut effort, |_, list| count += list.count()).map(|()| count)
-        };
-        count(WORKER_EFFORT).or_else(|_| off_worker(|| count(Effort::UNLIMITED))).unwrap_or(0)
     }
 
     /// Sends an attached connection's replies through the log. Returns the lanes to notify.

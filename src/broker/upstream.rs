@@ -8,11 +8,13 @@ use ahash::HashSet;
 use bytes::Bytes;
 
 use super::Hub;
+use super::publish::{Message, WORKER_EFFORT, for_each_list};
 use crate::client::CloseReason;
 use crate::delivery::LOST_CHANNEL;
 use crate::log::Frames;
 use crate::protocol::frame::{Frame, Via};
-use crate::routing::{Kind, Name};
+use crate::routing::glob::Effort;
+use crate::routing::{Kind, Name, Routes};
 
 pub type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -26,6 +28,44 @@ pub struct Outgoing {
     pub kind: Kind,
     pub channel: Bytes,
     pub payload: Bytes,
+    pub reach: Reach,
+}
+
+/// Whom a message would reach on this server.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reach {
+    pub subscribers: usize,
+    /// The channel and the patterns that it matches. The upstream sends a copy back for each.
+    pub names: usize,
+}
+
+impl Outgoing {
+    /// Copies messages. Those of one `MPUBLISH` share their channel, which may be far longer than they are.
+    pub fn from_messages(routes: &Routes, messages: &[Message<'_>]) -> Vec<Self> {
+        let mut outgoing = Vec::with_capacity(messages.len());
+        for run in messages.chunk_by(|a, b| a.kind == b.kind && std::ptr::eq(a.channel, b.channel)) {
+            let (kind, channel, reach) =
+                (run[0].kind, Bytes::copy_from_slice(run[0].channel), reach(routes, &run[0]));
+            outgoing.extend(run.iter().map(|message| Self {
+                kind,
+                channel: channel.clone(),
+                payload: Bytes::copy_from_slice(message.payload),
+                reach,
+            }));
+        }
+        outgoing
+    }
+}
+
+fn reach(routes: &Routes, message: &Message<'_>) -> Reach {
+    let measure = |mut effort| {
+        let mut reach = Reach::default();
+        for_each_list(routes, message, &mut effort, |_, list| {
+            reach = Reach { subscribers: reach.subscribers + list.count(), names: reach.names + 1 };
+        })
+        .map(|()| reach)
+    };
+    measure(WORKER_EFFORT).or_else(|_| super::off_worker(|| measure(Effort::UNLIMITED))).unwrap_or_default()
 }
 
 /// Keeps names subscribed at the upstream until it is dropped.
@@ -56,6 +96,9 @@ pub trait Upstream: Send + Sync {
     /// Gives one result for each message, once the upstream has taken them. `atomic` batches come
     /// from `EXEC` and `MPUBLISH`.
     fn forward(&self, messages: Vec<Outgoing>, atomic: bool) -> Pending<Vec<Result<(), Refusal>>>;
+
+    /// Refuses later messages, and resolves once the copies of earlier ones are back and in the log.
+    fn drain(&self) -> Pending<()>;
 
     /// The last local subscriber left. This is called under the control lock, after the routes
     /// show it, and must not call back.

@@ -21,6 +21,8 @@ pub const SUBCOMMANDS: &[Command] = &[
     Command::new("client|reply", 3, Run(reply), OWN).doc("ON|OFF|SKIP", "Turns replies on or off, or skips the next."),
     Command::new("client|slow-subscriber-policy", 3, Run(slow_policy), OWN)
         .doc("DISCONNECT|DROP-OLDEST|DEFAULT", "Chooses what happens when this connection falls behind."),
+    Command::new("client|no-evict", 3, Run(no_evict), OTHERS).doc("ON|OFF", "Exempts the connection from maxmemory-clients."),
+    Command::new("client|no-touch", 3, Run(no_touch), &[In::FAST, In::CONNECTION]).doc("ON|OFF", "Has no effect, since there are no keys."),
     Command::new("client|info", 2, Run(client_list::info), OWN).doc("", "Describes the connection."),
     Command::new("client|list", -2, Run(client_list::list), OTHERS)
         .doc("[TYPE type] [ID client-id [client-id ...]]", "Describes the connections."),
@@ -95,6 +97,26 @@ fn slow_policy(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
         b"default" => None,
         _ => return Err(Error::syntax()),
     };
+    turn.replies().ok();
+    Ok(())
+}
+
+fn is_on(word: &[u8]) -> Result<bool, Error> {
+    match &word.to_ascii_lowercase()[..] {
+        b"on" => Ok(true),
+        b"off" => Ok(false),
+        _ => Err(Error::syntax()),
+    }
+}
+
+fn no_evict(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
+    turn.client().identity.lock().no_evict = is_on(args[2])?;
+    turn.replies().ok();
+    Ok(())
+}
+
+fn no_touch(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
+    turn.client().identity.lock().no_touch = is_on(args[2])?;
     turn.replies().ok();
     Ok(())
 }

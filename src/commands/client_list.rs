@@ -12,7 +12,7 @@ use crate::session::Turn;
 
 /// Redis's line for a client. Fields about keys, replication and its own buffers are 0.
 fn describe(client: &Client, out: &mut String) {
-    let Identity { user, name, library_name, library_version, database, protocol } =
+    let Identity { user, name, library_name, library_version, database, protocol, .. } =
         client.identity.lock().clone();
     let activity = &client.activity;
     let (input, output) = (activity.input_bytes.get(), client.output_bytes());
@@ -66,10 +66,13 @@ fn describe(client: &Client, out: &mut String) {
 }
 
 fn flags(client: &Client) -> String {
+    let Identity { no_evict, no_touch, .. } = *client.identity.lock();
     let flags = [
         ('P', client.subscription_count() > 0),
         ('x', client.activity.multi_commands.get() > 0),
         ('U', matches!(client.origin, Origin::Unix { .. })),
+        ('e', no_evict),
+        ('T', no_touch),
     ];
     let set: String = flags.into_iter().filter_map(|(flag, is_set)| is_set.then_some(flag)).collect();
     if set.is_empty() { "N".to_owned() } else { set }

@@ -143,6 +143,8 @@ fn stats(hub: &Hub, fields: &mut Fields) {
     let over_limit = closed(CloseReason::OutputHardLimit) + closed(CloseReason::OutputSoftLimit);
     fields.add("client_output_buffer_limit_disconnections", over_limit);
     fields.add("acl_access_denied_auth", total(|counters| &counters.authentication_failures));
+    fields.add("acl_access_denied_cmd", total(|counters| &counters.commands_denied));
+    fields.add("acl_access_denied_channel", total(|counters| &counters.channels_denied));
     fields.add(
         "subscriptions",
         Kind::ALL.iter().map(|&kind| hub.subscriptions[kind as usize].get()).sum::<usize>(),
@@ -155,6 +157,7 @@ fn stats(hub: &Hub, fields: &mut Fields) {
 fn replication(_: &Hub, fields: &mut Fields) {
     fields.add("role", "master");
     fields.add("connected_slaves", 0);
+    fields.add("master_repl_offset", 0);
 }
 
 fn cpu(_: &Hub, fields: &mut Fields) {

@@ -7,6 +7,7 @@ mod command;
 mod config;
 mod connection;
 mod info;
+mod keyless;
 mod publish;
 mod pubsub;
 mod row;

@@ -4,6 +4,7 @@ use super::Action::Run;
 use super::{Command, Error, Reply};
 use crate::access::Categories as In;
 use crate::broker::{off_worker, off_worker_if_many};
+use crate::protocol::Replies;
 use crate::routing::glob::{self, Effort, Exhausted};
 use crate::routing::{Kind, Name, NameMap};
 use crate::session::Turn;
@@ -31,17 +32,19 @@ fn list(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
     if args.len() > 3 {
         return Err(Error::subcommand_syntax(args));
     }
-    let routes = turn.routes();
+    let routes = turn.steady_routes();
     let map = if kind == Kind::Shard { &routes.shards } else { &routes.channels };
-    let replies = turn.replies();
-    let mut answer = |effort| {
+    let answer = |replies: &mut Replies, effort| {
         let names = matching(map, args.get(2).copied(), effort)?;
         replies.array(names.len());
         names.iter().for_each(|name| replies.bulk(&***name));
         Ok(())
     };
-    answer(WORKER_EFFORT)
-        .or_else(|Exhausted| off_worker(|| answer(Effort::UNLIMITED)))
+    answer(turn.replies(), WORKER_EFFORT)
+        .or_else(|Exhausted| {
+            turn.release_routes();
+            off_worker(|| answer(turn.replies(), Effort::UNLIMITED))
+        })
         .map_err(|_| Error::syntax())
 }
 
@@ -62,7 +65,7 @@ fn matching<'a>(
 }
 
 fn count(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
-    let (routes, names, replies) = (turn.routes(), &args[2..], turn.replies());
+    let (routes, names, replies) = (turn.steady_routes(), &args[2..], turn.replies());
     replies.array(names.len() * 2);
     off_worker_if_many(names.len() / 8, || {
         for name in names {
@@ -74,7 +77,7 @@ fn count(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
 }
 
 fn count_patterns(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    let count = turn.routes().patterns.len();
+    let count = turn.steady_routes().patterns.len();
     turn.replies().integer(count);
     Ok(())
 }

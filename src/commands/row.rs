@@ -41,6 +41,10 @@ impl Error {
         "ERR value is not an integer or out of range".into()
     }
 
+    pub fn too_many_subscriptions(limit: usize) -> Self {
+        format!("ERR too many subscriptions: max-subscriptions is {limit}").into()
+    }
+
     /// For a subcommand whose number of arguments the table cannot express.
     pub fn subcommand_syntax(args: &[&[u8]]) -> Self {
         let help = format!("'. Try {} HELP.", args[0].to_ascii_uppercase().escape_ascii());

@@ -1,6 +1,6 @@
 //! The six commands that change subscriptions.
 
-use super::Reply;
+use super::{Error, Reply};
 use crate::broker::{Output, off_worker_if_many};
 use crate::routing::Kind;
 use crate::session::Turn;
@@ -43,7 +43,7 @@ fn check_room(turn: &mut Turn<'_>, kind: Kind, names: &[&[u8]]) -> Reply {
         let new: ahash::HashSet<_> =
             names.iter().filter(|name| !change.is_subscribed(&output.client, kind, name)).collect();
         if new.len() > room {
-            return Err(format!("ERR too many subscriptions: max-subscriptions is {limit}").into());
+            return Err(Error::too_many_subscriptions(limit));
         }
     }
     Ok(())

@@ -6,11 +6,14 @@ use std::sync::LazyLock;
 use super::Action::{Publish, PublishMany, Run, Subcommands, Subscribe, Unsubscribe};
 use super::row::{QUOTED_BYTES_MAX, cut};
 use super::{Action, Command, Error, Flags, Reply};
-use super::{acl, client, command, config, connection, info, publish, pubsub, subscribe, transaction};
-use crate::access::{self, Categories as In};
+use super::{
+    acl, client, command, config, connection, info, keyless, publish, pubsub, subscribe, transaction,
+};
+use crate::access::Categories as In;
 use crate::routing::Kind;
 use crate::session::Turn;
 
+const FLUSHING: &[In] = &[In::KEYSPACE, In::WRITE, In::SLOW, In::DANGEROUS];
 const SUBSCRIBING: Flags = Flags::WHILE_SUBSCRIBED.and(Flags::CONTROL);
 const LOGGING_IN: Flags = Flags::NO_AUTH.and(Flags::CONTROL);
 const ENDING: Flags = Flags::NO_AUTH.and(Flags::WHILE_SUBSCRIBED).and(Flags::NOT_QUEUED);
@@ -94,6 +97,13 @@ pub(super) static COMMANDS: &[Command] = &[
     Command::new("time", 1, Run(info::time), &[In::FAST]).doc("", "Gives the server's clock."),
     Command::new("role", 1, Run(info::role), &[In::ADMIN, In::FAST, In::DANGEROUS])
         .doc("", "Says that this server is a master."),
+    Command::new("flushall", -1, Run(keyless::flush_keys), FLUSHING)
+        .doc(keyless::FLUSH_SYNTAX, keyless::FLUSH_SUMMARY),
+    Command::new("flushdb", -1, Run(keyless::flush_keys), FLUSHING)
+        .doc(keyless::FLUSH_SYNTAX, keyless::FLUSH_SUMMARY),
+    Command::new("function", -2, Subcommands(keyless::FUNCTION, None), &[In::SLOW])
+        .doc("", "Has only FLUSH."),
+    Command::new("script", -2, Subcommands(keyless::SCRIPT, None), &[In::SLOW]).doc("", "Has only FLUSH."),
 ];
 
 /// A command with its place among all rows, subcommands included. Counters are kept by that index.
@@ -145,6 +155,8 @@ impl Row {
 pub enum Found {
     Row(Row),
     Unknown(Error),
+    /// A command of Redis that cannot run here, and why.
+    Impossible(Error),
     /// An HTTP request, which a web page may have been made to send. Its body must not run.
     Http,
 }
@@ -162,10 +174,10 @@ pub fn find(args: &[&[u8]]) -> Found {
     };
     match rows.iter().find(|row| is(row.word(), word)).and_then(|row| Row::named(row.name.as_bytes())) {
         Some(row) => Found::Row(row),
-        None => {
+        None => keyless::refusal(args[0]).map(Found::Impossible).unwrap_or_else(|| {
             let help = format!("'. Try {} HELP.", command.name.to_uppercase());
             Found::Unknown(Error::quoting("ERR unknown subcommand '", word, &help))
-        }
+        }),
     }
 }
 
@@ -175,15 +187,8 @@ fn unknown(args: &[&[u8]]) -> Found {
     if is("post") || is("host:") {
         return Found::Http;
     }
-    if is("cluster") || is("readonly") || is("readwrite") {
-        return Found::Unknown("ERR This instance has cluster support disabled".into());
-    }
-    if access::is_key_command(args[0]) {
-        return Found::Unknown(Error::quoting(
-            "ERR fanwire has no keys and stores nothing, so it cannot run '",
-            args[0],
-            "'",
-        ));
+    if let Some(error) = keyless::refusal(args[0]) {
+        return Found::Impossible(error);
     }
     let mut error = Error::quoting("ERR unknown command '", args[0], "'");
     if args.len() > 1 {

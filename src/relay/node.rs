@@ -8,8 +8,8 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use tokio::sync::{RwLock, watch};
 
 use super::session::{Session, down};
-use crate::broker::Hub;
 use crate::broker::upstream::{Hold, LinkStatus, Outgoing, Pending, Refusal, Upstream};
+use crate::broker::{Hub, PublishError};
 use crate::routing::{Kind, Name};
 
 /// A command that comes just after the start waits this long for the first link rather than fail.
@@ -26,6 +26,7 @@ pub struct Node {
     open: RwLock<Option<Arc<Session>>>,
     /// Whether `open` holds a session, for those who cannot wait for its lock.
     up: AtomicBool,
+    is_draining: AtomicBool,
     starting: watch::Sender<bool>,
     started_at: Instant,
     pub totals: Arc<Totals>,
@@ -53,6 +54,7 @@ impl Node {
             current: ArcSwapOption::empty(),
             open: RwLock::new(None),
             up: AtomicBool::new(false),
+            is_draining: AtomicBool::new(false),
             starting: watch::Sender::new(true),
             started_at: Instant::now(),
             totals: Arc::default(),
@@ -115,6 +117,9 @@ impl Node {
         atomic: bool,
     ) -> Result<Vec<Result<(), Refusal>>, Refusal> {
         let (session, _) = self.session().await?;
+        if self.is_draining.load(Relaxed) {
+            return Err(Refusal(format!("ERR {}", PublishError::ShuttingDown)));
+        }
         let results = session.publish(messages, atomic).await?;
         let taken = results.iter().filter(|result| result.is_ok()).count();
         self.totals.messages_out.fetch_add(taken as u64, Relaxed);
@@ -140,6 +145,21 @@ impl Upstream for Arc<Node> {
         let count = messages.len();
         Box::pin(async move {
             node.publish(messages, atomic).await.unwrap_or_else(|refusal| vec![Err(refusal); count])
+        })
+    }
+
+    fn drain(&self) -> Pending<()> {
+        let node = self.clone();
+        Box::pin(async move {
+            // The lock orders this before any later publish that finds a session.
+            let session = {
+                let open = node.open.write().await;
+                node.is_draining.store(true, Relaxed);
+                open.clone()
+            };
+            if let Some(session) = session {
+                session.drain().await;
+            }
         })
     }
 

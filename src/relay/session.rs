@@ -66,7 +66,7 @@ impl Session {
         messages: Vec<Outgoing>,
         atomic: bool,
     ) -> Result<Vec<Result<(), Refusal>>, Refusal> {
-        let bytes: usize = messages.iter().map(weight).sum();
+        let bytes: usize = messages.iter().map(weight_of_copies).fold(0, usize::saturating_add);
         let share = bytes.min(ROOM_BYTES - SPARE_BYTES) as u32;
         let room = self.room.clone().acquire_many_owned(share).await.map_err(|_| down())?;
         let (done, results) = oneshot::channel();
@@ -77,6 +77,12 @@ impl Session {
                 "{DOWN} the link broke before the upstream answered: the message may have been published"
             ))
         })
+    }
+
+    /// Resolves once no publish, and no copy of one, is on its way. Later ones fail.
+    pub async fn drain(&self) {
+        let _all = self.room.acquire_many(ROOM_BYTES as u32).await;
+        self.room.close();
     }
 
     /// Fails all who wait, and returns every name that local subscribers may have.
@@ -108,6 +114,11 @@ impl Drop for Held {
 /// The bytes that a message takes in a queue, here or in the upstream.
 pub fn weight(message: &Outgoing) -> usize {
     message.channel.len() + message.payload.len() + MESSAGE_OVERHEAD_BYTES
+}
+
+/// The bytes that a message adds to this node's backlog at the upstream, and at least its own.
+pub fn weight_of_copies(message: &Outgoing) -> usize {
+    weight(message).saturating_mul(message.reach.names.max(1))
 }
 
 pub fn down() -> Refusal {

@@ -83,7 +83,7 @@ impl UpstreamUrl {
 }
 
 fn sentinel(path: &str, query: &str) -> Result<System, String> {
-    if path.is_empty() || path.contains('/') {
+    if path.is_empty() || path.contains(['/', '&', '=']) {
         return Err("a Sentinel URL ends with the master's name, as in redis+sentinel://host/mymaster".into());
     }
     let mut login = Login::default();
@@ -218,6 +218,7 @@ mod tests {
             ("redis://a/secret", "database number"),
             ("redis://a?password=secret", "only a Sentinel"),
             ("redis+sentinel://:secret@a", "master's name"),
+            ("redis+sentinel://a/main&sentinel-password=secret", "master's name"),
             ("redis+sentinel://a/main?password=secret", "takes only"),
             ("redis+sentinel://a/main?sentinel-user=secret", "needs sentinel-password"),
             ("nats://:secret@a", "token@"),

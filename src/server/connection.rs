@@ -178,13 +178,25 @@ impl Connection {
             }
             Poll::Ready(Ok(false)) => Poll::Ready(Err(CloseReason::Left)),
             Poll::Ready(Err(error)) => {
-                tracing::debug!(client = %self.client(), %error, "cannot read");
+                self.log_read_error(&error);
                 Poll::Ready(Err(CloseReason::Broken))
             }
             Poll::Pending => Poll::Pending,
         };
         self.input.consume(0);
         outcome
+    }
+
+    #[cold]
+    fn log_read_error(&self, error: &std::io::Error) {
+        // A port check that connects and resets is not worth a warning.
+        let is_refused_handshake = error.kind() == ErrorKind::Other && self.socket.is_handshaking();
+        match is_refused_handshake.then(|| self.hub.clients.handshake_log.admit()).flatten() {
+            Some(unlogged) => {
+                tracing::warn!(client = %self.client(), %error, unlogged, "TLS handshake failed")
+            }
+            None => tracing::debug!(client = %self.client(), %error, "cannot read"),
+        }
     }
 
     /// Writes the connection's own replies, if no lane does.

@@ -81,9 +81,12 @@ impl Server {
     /// been delivered or `shutdown-timeout` has passed. Returns how many clients were cut off.
     pub async fn drain(mut self) -> usize {
         self.accepting.shutdown().await;
+        let deadline = tokio::time::Instant::now() + self.hub.settings().shutdown_timeout;
+        if let Some(upstream) = self.hub.upstream() {
+            let _ = tokio::time::timeout_at(deadline, upstream.drain()).await;
+        }
         self.hub.begin_shutdown();
-        let deadline = self.hub.settings().shutdown_timeout;
-        let _ = tokio::time::timeout(deadline, self.hub.clients.emptied()).await;
+        let _ = tokio::time::timeout_at(deadline, self.hub.clients.emptied()).await;
         self.hub.clients.count()
     }
 }

@@ -1,4 +1,4 @@
-//! Takes each request through the checks, in Redis's order, to its handler.
+//! Takes each request through the checks to its handler, and joins consecutive publishes.
 
 use std::time::Duration;
 
@@ -6,12 +6,11 @@ use smallvec::SmallVec;
 
 use super::turn::{Answers, Turn};
 use super::{Next, Progress, ReplyMode};
-use crate::broker::{Message, is_reserved};
+use crate::broker::Message;
 use crate::client::CloseReason;
 use crate::clock::Moment;
 use crate::commands::{self, Action, Error, Flags, Found, Row};
 use crate::protocol::{Args, Parsed, RequestLimits};
-use crate::routing::Kind;
 
 /// A turn ends after this long, or with this many bytes of replies, so that others get the worker
 /// and the replies get written.
@@ -21,13 +20,8 @@ const TURN_REPLY_BYTES_MAX: usize = 256 * 1024;
 /// Frames are addressed with 32 bits, whatever the settings allow.
 const BULK_BYTES_MAX: usize = 1 << 30;
 
-/// Why a user may not run a command.
-pub enum Denial {
-    Command,
-    Channel,
-    /// A name that nobody may use.
-    Name(Error),
-}
+/// How much of a command's name an error repeats.
+const NAME_BYTES_MAX: usize = 128;
 
 /// Consecutive publishes, which wait to be routed and appended together.
 #[derive(Default)]
@@ -176,6 +170,12 @@ impl Turn<'_> {
             None => {}
             Some(Found::Http) => self.client().close(CloseReason::ProtocolError),
             Some(Found::Unknown(error)) => self.refuse(None, &error),
+            Some(Found::Impossible(error)) => {
+                let name = String::from_utf8_lossy(&args[0][..args[0].len().min(NAME_BYTES_MAX)])
+                    .to_ascii_lowercase();
+                let state = self.check_login().and_then(|()| self.check_unsubscribed(&name));
+                self.refuse(None, &state.err().unwrap_or(error));
+            }
             Some(Found::Row(row)) => {
                 if self.admit(row, args) == Handled::NotYet {
                     self.session.reply_mode = mode;
@@ -185,7 +185,9 @@ impl Turn<'_> {
         }
         self.session.hold = None;
         let is_long = self.now.since(self.started) > TURN_TIME_MAX;
-        if is_long || self.session.output.unsent().len() > self.unsent_before + TURN_REPLY_BYTES_MAX {
+        let has_many_replies = self.session.output.unsent().len() > self.unsent_before + TURN_REPLY_BYTES_MAX;
+        // Later publishes must not join an atomic batch that is set aside for the upstream.
+        if is_long || has_many_replies || self.forwarding.is_some() {
             self.next.get_or_insert(Next::Yield);
         }
         Handled::Yes
@@ -207,7 +209,10 @@ impl Turn<'_> {
         }
         self.client().activity.last_command.set(row.index + 1);
         match self.check(row, args) {
-            Err(error) => self.refuse(Some(row), &error),
+            Err(error) => {
+                self.count_denial(row, args, &error);
+                self.refuse(Some(row), &error);
+            }
             Ok(()) if is_queued => self.enqueue(row, args),
             Ok(()) => match self.hold_upstream(row, args) {
                 None => return Handled::NotYet,
@@ -220,88 +225,6 @@ impl Turn<'_> {
             self.refresh_config();
         }
         Handled::Yes
-    }
-
-    #[inline]
-    fn check(&self, row: Row, args: &[&[u8]]) -> Result<(), Error> {
-        if !row.takes(args.len()) {
-            return Err(Error::arity(row.name));
-        }
-        if !self.session.may_proceed(&self.config) && !row.flags.has(Flags::NO_AUTH) {
-            return Err("NOAUTH Authentication required.".into());
-        }
-        self.permit(row, args).map_err(|denial| self.describe(denial, row))?;
-        if !row.flags.has(Flags::WHILE_SUBSCRIBED) && self.session.is_in_subscribed_mode() {
-            let allowed =
-                "only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";
-            return Err(format!("ERR Can't execute '{}': {allowed}", row.name).into());
-        }
-        Ok(())
-    }
-
-    /// Whether the user may run the command on these names.
-    #[inline]
-    pub fn permit(&self, row: Row, args: &[&[u8]]) -> Result<(), Denial> {
-        let (kind, names) = row.guarded_names(args);
-        let may_run = row.flags.has(Flags::NO_AUTH) || self.session.user.may_run(row.name, row.categories);
-        if !may_run || !names.iter().all(|name| self.may_use(kind, name)) {
-            self.permit_by_any_grant(row, args)?;
-        }
-        for name in names {
-            if name.len() > self.settings().max_name_length {
-                return Err(Denial::Name(
-                    "ERR channel name or pattern is longer than max-name-length".into(),
-                ));
-            }
-            if is_reserved(name) && !matches!(row.action, Action::Subscribe(_)) {
-                return Err(Denial::Name(
-                    "ERR names that start with '__fanwire__:' are reserved for the server".into(),
-                ));
-            }
-        }
-        Ok(())
-    }
-
-    /// One grant, such as a selector, must allow both the command and all of its names.
-    #[inline(never)]
-    fn permit_by_any_grant(&self, row: Row, args: &[&[u8]]) -> Result<(), Denial> {
-        let (kind, names) = row.guarded_names(args);
-        let mut denial = Denial::Command;
-        for grant in self.session.user.grants() {
-            if grant.may_run(row.name, row.categories, args.get(1).copied()) {
-                if names.iter().all(|name| grant.may_use(kind, name)) {
-                    return Ok(());
-                }
-                denial = Denial::Channel;
-            }
-        }
-        Err(denial)
-    }
-
-    #[inline]
-    fn may_use(&self, kind: Kind, name: &[u8]) -> bool {
-        let user = &self.session.user;
-        if kind == Kind::Pattern { user.may_use_pattern(name) } else { user.may_use_channel(name) }
-    }
-
-    /// Does what a revocation would have done, had the client held these names already.
-    pub fn close_unless_permitted(&mut self, kind: Kind, names: &[&[u8]]) {
-        if !names.iter().all(|name| self.session.user.may_keep(kind, name)) {
-            let (change, output) = self.change_and_output();
-            change.close(&output.client, CloseReason::Revoked);
-        }
-    }
-
-    #[cold]
-    fn describe(&self, denial: Denial, row: Row) -> Error {
-        match denial {
-            Denial::Command => {
-                let after = format!(" has no permissions to run the '{}' command", row.name);
-                Error::quoting("NOPERM User ", self.session.user.name(), &after)
-            }
-            Denial::Channel => "NOPERM No permissions to access a channel".into(),
-            Denial::Name(error) => error,
-        }
     }
 
     fn enqueue(&mut self, row: Row, args: &[&[u8]]) {

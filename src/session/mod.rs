@@ -1,5 +1,6 @@
 //! One connection's conversation: requests in, replies and log entries out. It does no I/O.
 
+mod checks;
 mod dispatch;
 mod queue;
 mod relaying;
@@ -8,7 +9,7 @@ mod turn;
 
 use std::sync::Arc;
 
-pub use dispatch::Denial;
+pub use checks::Denial;
 pub use queue::Queue;
 pub use relaying::Waiting;
 pub use reply_mode::ReplyMode;
@@ -122,5 +123,6 @@ impl Session {
         (self.queue, self.output.slow_policy) = (None, None);
         let mut identity = self.output.client.identity.lock();
         (identity.name, identity.database) = (Name::default(), 0);
+        (identity.no_evict, identity.no_touch) = (false, false);
     }
 }

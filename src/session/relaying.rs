@@ -4,12 +4,10 @@
 //! handled again once its names are held. Publishes are answered ahead, and the replies kept back
 //! until the upstream has taken the messages.
 
-use bytes::Bytes;
-
 use super::turn::{Answers, Turn};
 use super::{Next, Session};
 use crate::broker::upstream::{Hold, Outgoing, Pending, Refusal};
-use crate::broker::{Batch, Message, PublishError, is_reserved};
+use crate::broker::{Batch, Message, is_reserved};
 use crate::client::CloseReason;
 use crate::commands::{Action, Error, Row};
 use crate::protocol::Replies;
@@ -72,9 +70,8 @@ impl KeptAnswers {
 impl Turn<'_> {
     /// Sets messages aside for the upstream, and answers them with this server's counts.
     pub(super) fn forward(&mut self, messages: &[Message<'_>], answers: Answers<'_>, batch: Batch) {
-        let routes = self.routes();
-        let counts: Vec<_> =
-            messages.iter().map(|message| self.hub.count_subscribers(&routes, message)).collect();
+        let outgoing = Outgoing::from_messages(&self.routes(), messages);
+        let counts: Vec<_> = outgoing.iter().map(|message| message.reach.subscribers).collect();
         let is_in_exec = self.is_in_exec();
         let replies = &mut self.session.output.replies;
         let forwarding = self.forwarding.get_or_insert_with(|| Forwarding {
@@ -82,11 +79,7 @@ impl Turn<'_> {
             batch,
             answers: KeptAnswers::default(),
         });
-        forwarding.messages.extend(messages.iter().map(|message| Outgoing {
-            kind: message.kind,
-            channel: Bytes::copy_from_slice(message.channel),
-            payload: Bytes::copy_from_slice(message.payload),
-        }));
+        forwarding.messages.extend(outgoing);
         if is_in_exec {
             return answers.write(replies, &counts);
         }
@@ -132,6 +125,11 @@ impl Turn<'_> {
             return Some(Ok(()));
         }
         self.finish_change();
+        // The exact check comes later, when the upstream already holds the names.
+        let limit = self.settings().max_subscriptions;
+        if names.len() > limit && names.iter().collect::<ahash::HashSet<_>>().len() > limit {
+            return Some(Err(Error::too_many_subscriptions(limit)));
+        }
         self.next = Some(Next::Wait(Box::new(Waiting(Wait::Hold(upstream.hold(names))))));
         None
     }
@@ -144,12 +142,7 @@ impl Turn<'_> {
         else {
             return next;
         };
-        let results: Pending<_> = if self.hub.is_stopping() {
-            let refusal = Refusal(format!("ERR {}", PublishError::ShuttingDown));
-            Box::pin(std::future::ready(vec![Err(refusal); messages.len()]))
-        } else {
-            upstream.forward(messages, batch == Batch::Atomic)
-        };
+        let results = upstream.forward(messages, batch == Batch::Atomic);
         let end = if let Next::End(reason) = next { Some(reason) } else { None };
         Next::Wait(Box::new(Waiting(Wait::Forward { results, answers, end })))
     }

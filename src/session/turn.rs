@@ -142,6 +142,22 @@ impl<'a> Turn<'a> {
             .map_or_else(|| self.hub.log.snapshot().routes.clone(), |change| change.routes().clone())
     }
 
+    /// The routes for a reply that describes them. A subscriber's reply takes its place among its
+    /// messages, and must be true there, so the routes are kept from changing until it is in the log.
+    pub fn steady_routes(&mut self) -> Routes {
+        if self.client().subscription_count() > 0 {
+            self.change();
+        }
+        self.routes()
+    }
+
+    /// Lets others change the routes again, before a reply that takes long.
+    pub fn release_routes(&mut self) {
+        if !self.is_in_exec() {
+            self.finish_change();
+        }
+    }
+
     /// The control lock, taken now if need be.
     pub fn change(&mut self) -> &mut Change<'a> {
         self.change_and_output().0

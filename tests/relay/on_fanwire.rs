@@ -174,3 +174,49 @@ fn info_and_metrics_show_the_link() {
     assert_eq!(node::link_field(&node, "upstream_address"), upstream.addr().to_string());
     assert!(http_get(&node, "/metrics").contains("\nfanwire_upstream_up 1\n"));
 }
+
+#[test]
+fn shutdown_delivers_what_was_counted() {
+    let upstream = fanwire(&[]);
+    scenarios::shutdown_delivers_what_was_counted(&url("redis", &upstream));
+}
+
+#[test]
+fn a_message_whose_copies_are_too_large_harms_nobody_else() {
+    let upstream = fanwire(&["--client-output-buffer-limit", "pubsub 1mb 0 0"]);
+    let node = node::start(&url("redis", &upstream), &[]);
+    let (mut listener, mut publisher) = (node.client(), node.client());
+    for pattern in ["c*", "c**", "c***", "c****"] {
+        listener.call(&format!("PSUBSCRIBE {pattern}"));
+    }
+    assert_error(&publisher.call_args(["PUBLISH", "c", &"x".repeat(300_000)]), "a copy for each pattern");
+    assert_eq!(publisher.publish("other", "x".repeat(300_000)), 0);
+    listener.expect_quiet();
+}
+
+#[test]
+fn a_long_name_is_not_copied_for_each_message_of_a_batch() {
+    let upstream = fanwire(&[]);
+    let node = node::start(&url("redis", &upstream), &[]);
+    let name = "n".repeat(1_000_000);
+    let request = ["MPUBLISH", &name].into_iter().chain(std::iter::repeat_n("", 100_000));
+    assert_error(&node.client().call_args(request), "too large for the upstream");
+}
+
+#[test]
+fn a_publish_does_not_share_the_fate_of_a_batch_before_it() {
+    let upstream = fanwire(&["--user", "relay", "on", ">secret", "&open", "+@all"]);
+    let node = node::start(&format!("redis://relay:secret@{}", upstream.addr()), &[]);
+    let mut client = node.client();
+    client.send("MPUBLISH open a b ; PUBLISH open c ; PUBLISH closed d");
+    (0..2).for_each(|_| client.expect("0"));
+    assert_error(&client.read(), "NOPERM");
+}
+
+#[test]
+fn names_beyond_max_subscriptions_never_reach_the_upstream() {
+    let upstream = fanwire(&[]);
+    let node = node::start(&url("redis", &upstream), &["--max-subscriptions", "2"]);
+    assert_error(&node.client().call("SUBSCRIBE a b c"), "max-subscriptions");
+    assert!(!Client::tcp(upstream.addr()).call("INFO commandstats").text().contains("cmdstat_subscribe"));
+}

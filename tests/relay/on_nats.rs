@@ -137,3 +137,10 @@ fn skips_a_listed_server_that_is_down() {
         &[],
     ));
 }
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn shutdown_delivers_what_was_counted() {
+    let upstream = Peer::nats(&[]);
+    scenarios::shutdown_delivers_what_was_counted(&url("nats", &upstream));
+}

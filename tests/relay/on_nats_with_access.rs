@@ -161,3 +161,16 @@ fn a_subscription_beyond_the_server_s_limit_is_refused() {
     node.client().publish("a", "x");
     listener.expect("message a x");
 }
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn a_forbidden_name_with_letters_new_to_the_server_harms_nobody_else() {
+    let (_upstream, url) = nats_allowing(r#""fanwire.open", "_INBOX.>""#);
+    let node = node::start(&url, &[]);
+    let mut listener = subscriber(&node, &["open"]);
+    for command in ["PUBLISH no.\u{31350}a\u{870} x", "SUBSCRIBE no.\u{31350}"] {
+        assert_error(&node.client().call(command), "Permissions Violation");
+    }
+    node.client().publish("open", "x");
+    listener.expect("message open x");
+}

@@ -146,3 +146,24 @@ fn a_password_that_the_upstream_quotes_is_not_logged() {
     let upstream = Peer::redis(&["--rename-command", "AUTH", "OTHER"]);
     scenarios::is_shut_out(&format!("redis://:secret@{}", upstream.addr()), &[], "authentication failed");
 }
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn shutdown_delivers_what_was_counted() {
+    let upstream = Peer::redis(&[]);
+    scenarios::shutdown_delivers_what_was_counted(&url("redis", &upstream));
+}
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn no_link_is_made_while_a_script_keeps_the_server_busy() {
+    let upstream = Peer::redis(&["--busy-reply-threshold", "1"]);
+    let (mut runner, mut admin) = (Client::tcp(upstream.addr()), Client::tcp(upstream.addr()));
+    runner.send_args(["EVAL", "while true do end", "0"]);
+    crate::support::eventually("the script runs", || admin.call("PING").to_string().starts_with("-BUSY"));
+    let node = node::launch(&url("redis", &upstream), &[]);
+    node.wait_for_log("BUSY");
+    admin.check("SCRIPT KILL", "OK");
+    node::wait_for_link(&node, "up");
+    node.client().check("MPUBLISH c a b", "0");
+}

@@ -4,7 +4,7 @@ use std::thread;
 
 use crate::node::{self, GAP_NOTICE, LOST, assert_error, assert_relays, http_get, subscriber, wait_for_link};
 use crate::support::peers::Peer;
-use crate::support::{Client, Server, encode, eventually};
+use crate::support::{Client, Server, Signal, encode, eventually};
 
 const MESSAGES_PER_PUBLISHER: usize = 3000;
 const PIPELINE: usize = 50;
@@ -295,4 +295,24 @@ fn assert_keeps_secrets(node: &Server) {
     for text in replies.into_iter().chain([node.log(), http_get(node, "/metrics")]) {
         assert!(!text.contains("secret"), "{text}");
     }
+}
+
+/// The copies of answered publishes are still on their way back when the signal comes.
+pub fn shutdown_delivers_what_was_counted(url: &str) {
+    let mut node = node::start(url, &["--shutdown-timeout", "600"]);
+    let (mut listener, mut publisher) = (subscriber(&node, &["c"]), node.client());
+    let publishing = thread::spawn(move || {
+        let (batch, mut counted) = (encode(["PUBLISH", "c", "x"]).repeat(PIPELINE), 0);
+        while publisher.try_send_raw(&batch).is_ok() {
+            let replies = std::iter::from_fn(|| publisher.try_read()).take(PIPELINE);
+            counted += replies.filter(|reply| reply.to_string() == "1").count();
+        }
+        counted
+    });
+    (0..1000).for_each(|_| listener.expect("message c x"));
+    node.signal(Signal::TERM);
+    let received = 1000 + std::iter::from_fn(|| listener.try_read()).count();
+    let counted = publishing.join().unwrap();
+    assert!(received >= counted, "{counted} were counted and {received} arrived");
+    assert_eq!(node.wait_for_exit().code(), Some(0));
 }

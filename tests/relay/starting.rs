@@ -76,7 +76,7 @@ fn bad_settings_stop_the_start_and_the_check() {
         ("amqp://:secret@", &[][..], "must start with redis://"),
         ("redis://secret@", &[], ":password@"),
         ("redis://", &["--upstream-ca-cert-file", &file], "must start with rediss"),
-        ("rediss://", &["--upstream-ca-cert-file", &file], "no PEM certificate"),
+        ("rediss://", &["--upstream-ca-cert-file", &file], "holds no certificate"),
         ("rediss://", &["--upstream-key-file", &file], "must be given together"),
         ("redis://", &["--upstream-credentials-file", &file], "is for NATS"),
         ("nats://", &["--upstream-credentials-file", &file], "neither a .creds file"),

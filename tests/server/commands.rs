@@ -121,3 +121,54 @@ fn client_list_describes_each_connection() {
         assert!(list.text().split_whitespace().any(|found| found == field), "no {field} in {list}");
     }
 }
+
+#[test]
+fn a_key_command_is_checked_for_login_and_subscribed_mode_first() {
+    let server = Server::start(&["--requirepass", "secret"]);
+    let mut client = server.client();
+    for command in ["GET k", "CLUSTER INFO", "SCRIPT LOAD x", "FLUSHALL"] {
+        client.check(command, "-NOAUTH Authentication required.");
+    }
+    client.check("AUTH secret", "OK");
+    client.subscribe("c");
+    assert!(client.call("GET k").error().starts_with("ERR Can't execute 'get': only"));
+}
+
+#[test]
+fn flushing_succeeds_and_leaves_subscriptions_alone() {
+    let server = Server::start(&[]);
+    let (_listener, mut client) = (subscriber(&server, "c"), server.client());
+    for command in ["FLUSHALL", "flushdb async", "FUNCTION FLUSH SYNC", "SCRIPT FLUSH"] {
+        client.check(command, "OK");
+    }
+    client.check("FLUSHALL now", "-ERR syntax error");
+    assert!(client.call("SCRIPT LOAD x").error().contains("no keys"));
+    assert_eq!(client.numsub("c"), 1);
+}
+
+#[test]
+fn denials_are_counted_by_cause() {
+    let server = Server::start(&["--user", "app", "on", "nopass", "&mine", "+publish"]);
+    let mut client = server.client();
+    client.check("AUTH app any", "OK");
+    for command in ["PUBLISH other x", "PUBLISH another x", "TIME"] {
+        assert!(client.call(command).error().starts_with("NOPERM"));
+    }
+    let counts =
+        ["acl_access_denied_channel", "acl_access_denied_cmd"].map(|field| server.client().info(field));
+    assert_eq!(counts, [2, 1]);
+}
+
+#[test]
+fn no_message_comes_between_a_subscription_and_its_reply_when_a_kill_follows() {
+    let server = Server::start(&[]);
+    let _flood = crate::traffic::Flood::start(&server, "c");
+    for _ in 0..5 {
+        let mut victim = server.client();
+        let id = victim.call("CLIENT ID").integer();
+        victim.call_args(["SUBSCRIBE".to_owned()].into_iter().chain((0..3000).map(|name| name.to_string())));
+        let mut client = server.client().resp3();
+        client.send(&format!("SUBSCRIBE c ; CLIENT KILL ID {id}"));
+        client.expect("subscribe c 1");
+    }
+}

@@ -200,3 +200,19 @@ fn a_client_can_choose_its_own_policy() {
         }
     }
 }
+
+#[test]
+fn a_backlog_of_replies_that_leaves_no_room_for_messages_is_closed() {
+    let server = start("drop-oldest");
+    let (mut client, mut publisher) = (Client::narrow(server.address()).resp3(), server.client());
+    [LOST, "c"].into_iter().for_each(|channel| client.subscribe(channel));
+    eventually("replies fill most of the limit", || {
+        client.send_args(["ECHO", &"x".repeat(4000)]);
+        let list = publisher.call("CLIENT LIST TYPE pubsub");
+        let held =
+            list.text().split(' ').find_map(|field| field.strip_prefix("omem=")?.parse::<usize>().ok());
+        held.unwrap() > 240_000
+    });
+    publish_numbered(&mut publisher, "c", 0..1000, 100);
+    eventually("the subscriber is gone", || publisher.numsub("c") == 0);
+}

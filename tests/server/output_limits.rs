@@ -91,6 +91,35 @@ fn maxmemory_clients_closes_the_largest_holder_first() {
 }
 
 #[test]
+fn maxmemory_clients_spares_a_client_that_asks() {
+    let server = Server::start(&["--maxmemory-clients", "8mb"]);
+    let (mut spared, mut publisher) = (Client::narrow(server.address()), server.client());
+    spared.check("CLIENT NO-EVICT ON", "OK");
+    spared.check("CLIENT NO-TOUCH ON", "OK");
+    assert!(spared.call("CLIENT INFO").text().contains(" flags=eT "));
+    spared.subscribe("spared");
+    let _other = narrow_subscriber(&server, "other");
+    for (channel, messages) in [("spared", 60), ("other", 40)] {
+        (0..messages).for_each(|turn| _ = publisher.publish(channel, numbered(turn, 100_000)));
+    }
+    eventually("the smaller one is gone", || publisher.numsub("other") == 0);
+    expect_numbers(&mut spared, 0..60);
+}
+
+#[test]
+fn maxmemory_clients_counts_the_names_of_subscriptions() {
+    let server = Server::start(&["--maxmemory-clients", "4mb"]);
+    let (mut bystander, mut hoarder) = (subscriber(&server, "c"), server.client());
+    let mut holds = |name| {
+        hoarder.try_send_raw(&encode(["SUBSCRIBE", &numbered(name, 10_000)])).is_ok()
+            && hoarder.try_read().is_some()
+    };
+    assert!(!(0..10_000).all(&mut holds));
+    bystander.expect_quiet();
+    eventually("it is counted", || server.client().info("evicted_clients") == 1);
+}
+
+#[test]
 fn maxmemory_clients_counts_a_shared_backlog_once() {
     let server = Server::start(&["--maxmemory-clients", "8mb"]);
     let mut paused: Vec<_> = (0..20).map(|_| narrow_subscriber(&server, "c")).collect();

@@ -297,3 +297,21 @@ fn exec_sees_one_instant(server: &Server) {
     }
     churns.into_iter().for_each(|churn| drop(churn.finish()));
 }
+
+#[test]
+fn a_count_in_a_subscribers_stream_agrees_with_the_messages_before_it() {
+    let server = Server::start(&["--workers", "8"]);
+    let mut asker = server.client().resp3();
+    asker.subscribe("news");
+    let (mut joiner, mut joined) = (server.client().resp3(), 0);
+    let _joining = crate::traffic::Background::repeat(move || {
+        joined += 1;
+        joiner.send(&format!("PSUBSCRIBE p{joined}* ; PUBLISH news {joined}"));
+        (0..2).for_each(|_| _ = joiner.read());
+    });
+    for _ in 0..2000 {
+        asker.send("PUBSUB NUMPAT");
+        let (announced, count) = crate::traffic::read_to_reply(&mut asker);
+        assert!(announced.iter().all(|&patterns| patterns as i64 <= count.integer()));
+    }
+}

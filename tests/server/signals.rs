@@ -45,6 +45,20 @@ fn sigterm_delivers_backlogs_before_it_exits() {
 }
 
 #[test]
+fn the_idle_timeout_does_not_cut_a_drain_short() {
+    let mut server = Server::with(&NO_HURRY).args(&["--timeout", "1"]).start();
+    let mut paused = narrow_subscriber(&server, "c");
+    assert_eq!(publish_numbered(&mut server.client(), "c", 0..100, 30_000), [1; 100]);
+    server.signal(Signal::TERM);
+    // A second server is the clock: it closes one idle client, and then another.
+    let clock = Server::start(&["--timeout", "1"]);
+    (0..2).for_each(|_| clock.client().expect_closed());
+    expect_numbers(&mut paused, 0..100);
+    paused.expect_closed();
+    assert_eq!(server.wait_for_exit().code(), Some(0));
+}
+
+#[test]
 fn sigterm_during_a_flood_delivers_all_that_was_counted() {
     for workers in ["1", "2", "8"] {
         let mut server = Server::with(&NO_HURRY).args(&["--workers", workers]).start();

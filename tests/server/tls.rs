@@ -144,3 +144,21 @@ fn a_failed_reload_keeps_the_old_certificate() {
     server.wait_for_log(&identity.cert_file);
     assert!(is_served(&server, &authority.client_config(None)));
 }
+
+#[test]
+fn a_version_1_certificate_serves_with_its_own_key_only() {
+    let data = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/tls/version-1");
+    let authority = Authority::generate();
+    let other = authority.issue("other");
+    let server = start(&Identity {
+        cert_file: format!("{data}.crt"),
+        key_file: format!("{data}.key"),
+        ..other.clone()
+    });
+    let refusal = server.client().call_args(["CONFIG", "SET", "tls-key-file", &other.key_file]);
+    assert!(refusal.error().contains("cannot be used together"), "{refusal:?}");
+
+    // This client refuses the certificate, which the server then logs.
+    assert!(!is_served(&server, &authority.client_config(None)));
+    server.wait_for_log("TLS handshake failed");
+}

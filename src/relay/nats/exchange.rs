@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use ahash::AHashSet;
 use bytes::Bytes;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::unconstrained;
 use tokio::time::Interval;
 
@@ -18,7 +19,9 @@ use super::subscriptions::{Delivery, Subscriptions};
 use crate::broker::upstream::{Outgoing, Refusal};
 use crate::relay::heartbeat;
 use crate::relay::interest::Key;
-use crate::relay::link::{Change, Done, Publish, Receipt, Requests, Verb, check_size, printable, refused};
+use crate::relay::link::{
+    Change, DOWN, Done, Publish, Receipt, Requests, Verb, check_size, printable, refused,
+};
 use crate::relay::session::weight;
 
 const PUBLISHES_PER_MARKER_MAX: usize = 256;
@@ -41,6 +44,8 @@ pub struct Exchange {
 pub struct Batch {
     pub deliveries: Vec<Delivery>,
     pub changes: Vec<(Done, Result<(), Refusal>)>,
+    /// Of the publishes whose copies are among these deliveries, or came before.
+    pub room: Vec<OwnedSemaphorePermit>,
 }
 
 enum Sent {
@@ -127,17 +132,13 @@ impl Exchange {
             check_size("message", message.payload.len(), client.max_payload())?;
             self.subscriptions.subjects.subject(message.kind, &message.channel)
         };
-        let mut checked: Vec<_> = messages.iter().map(check).collect();
+        let batch_bytes = if atomic && messages.len() > 1 { messages.iter().map(weight).sum() } else { 0 };
+        let whole = check_size("batch", batch_bytes, BATCH_BYTES_MAX);
+        let mut checked: Vec<_> =
+            messages.iter().map(|message| whole.clone().and_then(|()| check(message))).collect();
         // NATS has no transactions, but what is known to fail here need not leave half a batch behind.
-        if atomic {
-            let whole = check_size("batch", messages.iter().map(weight).sum(), BATCH_BYTES_MAX).err();
-            if let Some(refusal) = checked
-                .iter()
-                .find_map(|checked| checked.as_ref().err().cloned())
-                .or(whole.filter(|_| messages.len() > 1))
-            {
-                checked.fill(Err(refusal));
-            }
+        if atomic && let Some(refusal) = checked.iter().find_map(|checked| checked.as_ref().err().cloned()) {
+            checked.fill(Err(refusal));
         }
         let mut subjects = Vec::with_capacity(messages.len());
         let mut results = Vec::with_capacity(messages.len());
@@ -173,7 +174,7 @@ impl Exchange {
             for sent in self.unanswered.pop_front().unwrap_or_default() {
                 match sent {
                     Sent::Subscribe { result, done, .. } => batch.changes.push((done, result)),
-                    Sent::Publish { results, receipt, .. } => drop(receipt.answer(results)),
+                    Sent::Publish { results, receipt, .. } => batch.room.push(receipt.answer(results)),
                 }
             }
         }
@@ -184,12 +185,14 @@ impl Exchange {
     /// that the server has taken a subscription away.
     fn blame(&mut self, errors: &Errors) -> Result<(), String> {
         let mut unexplained: AHashSet<&str> = errors.seen.iter().map(String::as_str).collect();
-        let denied = |action: &str| -> ahash::AHashMap<&str, &str> {
+        let denied = |action: &str| -> ahash::AHashMap<String, &str> {
             let start = format!("Permissions Violation for {action} to \"");
             let subject =
                 |error: &'_ str| error.split_once(&start).map(|(before, _)| before.len() + start.len());
             (errors.seen.iter())
-                .filter_map(|error| Some((error[subject(error)?..].split('"').next()?, error.as_str())))
+                .filter_map(|error| {
+                    Some((unescape(error[subject(error)?..].split('"').next()?), error.as_str()))
+                })
                 .collect()
         };
         let (denied_publishes, denied_subscriptions) = (denied("Publish"), denied("Subscription"));
@@ -202,10 +205,13 @@ impl Exchange {
             match sent {
                 Sent::Publish { subjects, results, .. } => {
                     for (subject, result) in subjects.iter().zip(results) {
-                        let error = denied_publishes.get(subject.as_str()).copied();
-                        if let Some(error) = error.or(unknown.filter(|_| result.is_ok())) {
+                        if let Some(&error) = denied_publishes.get(subject.as_str()) {
                             unexplained.remove(error);
                             *result = Err(refused(error));
+                        } else if errors.some_unseen && result.is_ok() {
+                            *result = Err(Refusal(format!(
+                                "{DOWN} the upstream refused many messages at once: this one may have been published"
+                            )));
                         }
                     }
                 }
@@ -225,4 +231,22 @@ impl Exchange {
         }
         unexplained.into_iter().next().map_or(Ok(()), |error| Err(printable(error)))
     }
+}
+
+/// A subject as it was sent. In an error, the server writes letters that it does not know as `\uXXXX` or
+/// `\UXXXXXXXX`. A subject has no backslash of its own.
+fn unescape(quoted: &str) -> String {
+    let mut parts = quoted.split('\\');
+    let mut subject = parts.next().unwrap_or_default().to_owned();
+    for part in parts.filter(|part| !part.is_empty()) {
+        let letter =
+            part.split_at_checked(if part.starts_with('U') { 9 } else { 5 }).and_then(|(escape, rest)| {
+                Some((char::from_u32(u32::from_str_radix(escape.get(1..)?, 16).ok()?)?, rest))
+            });
+        match letter {
+            Some((letter, rest)) => subject.extend([letter].into_iter().chain(rest.chars())),
+            None => subject.push_str(part),
+        }
+    }
+    subject
 }

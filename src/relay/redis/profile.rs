@@ -7,8 +7,8 @@ use redis::{Value, from_redis_value_ref};
 
 use super::dial::{error_text, send};
 use crate::broker::upstream::{Outgoing, Refusal};
-use crate::relay::link::{check_size, refused};
-use crate::relay::session::weight;
+use crate::relay::link::{check_size, printable, refused};
+use crate::relay::session::{weight, weight_of_copies};
 use crate::routing::Kind;
 
 const MIB: usize = 1024 * 1024;
@@ -36,6 +36,10 @@ impl Profile {
             questions.cmd("CONFIG").arg("GET").arg(setting);
         }
         let replies = send(connection, &questions).await?;
+        // These answers would stand for the life of the link.
+        if let Some(busy) = replies.iter().filter_map(error_text).find(|error| error.contains("BUSY")) {
+            return Err(printable(&busy));
+        }
         let [hello, info, multi, exec, bulk, query, output] = &replies[..] else {
             return Err("the server did not answer each command once".into());
         };
@@ -73,12 +77,13 @@ impl Profile {
     pub fn check_message(&self, message: &Outgoing) -> Result<(), Refusal> {
         self.check_name(message.kind, &message.channel)?;
         check_size("message", message.payload.len(), self.string_bytes_max)?;
-        check_size("message", weight(message), self.burst_bytes_max)
+        check_size("message", weight(message), self.burst_bytes_max)?;
+        check_size("message, with a copy for each pattern,", weight_of_copies(message), self.burst_bytes_max)
     }
 
     pub fn check_transaction(&self, messages: &[Outgoing]) -> Result<(), Refusal> {
         messages.iter().try_for_each(|message| self.check_message(message))?;
-        check_size("batch", messages.iter().map(weight).sum(), self.burst_bytes_max)?;
+        check_size("batch", messages.iter().map(weight_of_copies).sum(), self.burst_bytes_max)?;
         self.transaction_refusal.clone().map_or(Ok(()), Err)
     }
 }

@@ -73,7 +73,8 @@ fn encode(publish: Publish, profile: &Profile, pipeline: &mut Pipeline) -> Optio
     if in_transaction {
         pipeline.cmd("MULTI");
     }
-    for (Outgoing { kind, channel, payload }, _) in messages.iter().zip(&results).filter(|(_, ok)| ok.is_ok())
+    for (Outgoing { kind, channel, payload, .. }, _) in
+        messages.iter().zip(&results).filter(|(_, ok)| ok.is_ok())
     {
         pipeline
             .cmd(if *kind == Kind::Shard { "SPUBLISH" } else { "PUBLISH" })

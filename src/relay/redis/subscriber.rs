@@ -132,10 +132,16 @@ fn take_frames(input: &[u8], unanswered: &Unanswered, inlet: &Inlet) -> Result<u
                 messages.push(message);
                 rest = after;
             }
-            Ok((reply, after)) => match answer(&reply, &mut unanswered.lock()) {
-                Ok(()) => rest = after,
-                Err(reason) => break Err(reason),
-            },
+            Ok((reply, after)) => {
+                // A pong gives room back, which tells a shutdown that the messages before it are in the log.
+                if matches!(reply, Frame::Pong | Frame::Error(_)) {
+                    inlet.deliver(&std::mem::take(&mut messages));
+                }
+                match answer(&reply, &mut unanswered.lock()) {
+                    Ok(()) => rest = after,
+                    Err(reason) => break Err(reason),
+                }
+            }
             Err(NoFrame::Incomplete) => break Ok(input.len() - rest.len()),
             Err(NoFrame::Malformed) => {
                 break Err("the server sent something other than pub/sub frames".into());

@@ -190,6 +190,7 @@ impl Lockstep {
             expected.bytes = tokens::without_modules(&expected.bytes);
             let mut actual = Output::default();
             while actual.falls_short_of(&expected) && actual.read_from(&twin.fanwire) {}
+            actual.bytes = tokens::without_modules(&actual.bytes);
             if actual.closed != expected.closed
                 || tokens::normalise(&actual.bytes) != tokens::normalise(&expected.bytes)
             {

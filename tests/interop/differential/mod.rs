@@ -56,25 +56,14 @@ fn play_round(redis: SocketAddr, fanwire: SocketAddr, dialect: Dialect, seed: u6
 }
 
 fn compare(dialect: Dialect, workers: &str) {
-    let mut redis = Peer::redis(&[]);
-    let mut fanwire = Server::start(&["--workers", workers]);
-    let mut n = 0;
+    let (redis, fanwire) = (Peer::redis(&[]), Server::start(&["--workers", workers]));
     let first = seed(1);
     let rounds = std::env::var("TEST_ROUNDS").map_or(DEFAULT_ROUNDS, |text| text.parse().expect("a number"));
     for seed in first..first + rounds {
         if let Err(difference) = play_round(redis.addr(), fanwire.address(), dialect, seed) {
-            std::fs::write(format!("/tmp/clients-diff/{}-{seed}", dialect as u8), format!("{difference}\n"))
-                .unwrap();
-            if fanwire.log().contains("panick") {
-                println!("{}", fanwire.log());
-            }
-            n += 1;
-            assert!(n < 14);
-            redis = Peer::redis(&[]);
-            fanwire = Server::start(&["--workers", workers]);
+            panic!("with TEST_SEED={seed}:\n{difference}");
         }
     }
-    assert_eq!(n, 0);
 }
 
 #[test]
