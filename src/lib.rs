@@ -35,6 +35,7 @@ mod delivery;
 mod log;
 mod memory;
 mod os;
+mod prefetch;
 mod protocol;
 mod relay;
 mod routing;

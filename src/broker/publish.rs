@@ -21,6 +21,9 @@ const MATCH_EFFORT: usize = 16;
 /// After this many route changes in a row got in first, a publisher takes the control lock.
 const CONFLICTS_MAX: usize = 4;
 
+/// The size of an entry is guessed from this many messages.
+const SAMPLE_MESSAGES: usize = 2;
+
 /// A batch that may be divided ends here, which bounds the time a lane spends on one entry.
 const BATCH_BYTES_MAX: usize = 256 * 1024;
 
@@ -134,7 +137,11 @@ impl Routing<'_> {
             if self.batch == Batch::Divisible && (reaches_publisher || entry.bytes() > BATCH_BYTES_MAX) {
                 break;
             }
+            if counts.len() == SAMPLE_MESSAGES {
+                entry.expect_more((messages.len() - 1) / SAMPLE_MESSAGES);
+            }
         }
+        entry.trim();
         Ok(counts)
     }
 

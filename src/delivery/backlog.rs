@@ -4,8 +4,13 @@ use std::collections::VecDeque;
 
 use super::store::{Content, Span, Store, Tape};
 use super::{LOST_CHANNEL, loss_notice};
+use crate::prefetch::{CACHE_LINE_BYTES, prefetch};
 use crate::protocol::frame::{self, Frame};
 use crate::protocol::{Protocol, parse_integer};
+
+/// How far ahead of the copy the start of a span is fetched, and how much of it.
+const PREFETCHED_SPANS: usize = 8;
+const PREFETCHED_LINES: usize = 3;
 
 /// Holds one reference to each of its spans.
 #[derive(Debug, Default)]
@@ -15,6 +20,9 @@ pub struct Backlog {
     len: usize,
     /// How much of the first span was sent. The span stays whole, so its frames can be found.
     first_sent: u32,
+    /// Where the span that was pushed last ends. It saves a look at that span, which is rarely in
+    /// the cache, for most spans that cannot continue it.
+    last_end: u32,
 }
 
 impl Backlog {
@@ -38,8 +46,13 @@ impl Backlog {
     #[inline]
     pub fn push(&mut self, span: Span) {
         self.len += span.len();
-        if !self.spans.back_mut().is_some_and(|last| last.absorb(span)) {
+        let (start, end) = span.marks();
+        let may_continue = std::mem::replace(&mut self.last_end, end) == start;
+        if !(may_continue && self.spans.back_mut().is_some_and(|last| last.absorb(span))) {
             self.spans.push_back(span);
+            if let Some(last) = self.spans.back() {
+                prefetch(std::ptr::from_ref(last).cast::<u8>().wrapping_add(CACHE_LINE_BYTES));
+            }
         }
     }
 
@@ -47,7 +60,15 @@ impl Backlog {
     #[inline]
     pub fn pieces<'a>(&self, store: &'a Store) -> impl Iterator<Item = &'a [u8]> {
         let mut skip = self.first_sent as usize;
-        self.spans.iter().map(move |&span| &store.bytes(span)[std::mem::take(&mut skip)..])
+        let (mut reader, mut scout) = (store.reader(), store.reader());
+        let mut ahead = self.spans.iter().skip(PREFETCHED_SPANS);
+        self.spans.iter().map(move |&span| {
+            if let Some(&later) = ahead.next() {
+                let start = scout.bytes(later).as_ptr();
+                (0..PREFETCHED_LINES).for_each(|line| prefetch(start.wrapping_add(line * CACHE_LINE_BYTES)));
+            }
+            &reader.bytes(span)[std::mem::take(&mut skip)..]
+        })
     }
 
     /// Forgets the first `sent` unsent bytes.
@@ -56,17 +77,16 @@ impl Backlog {
         self.len -= sent;
         let mut sent = sent + self.first_sent as usize;
         let mut finished = 0;
-        for &span in &self.spans {
-            let Some(beyond) = sent.checked_sub(span.len()) else { break };
-            store.release(span);
-            (sent, finished) = (beyond, finished + 1);
-        }
+        store.release_all(self.spans.iter().map_while(|&span| {
+            (sent, finished) = (sent.checked_sub(span.len())?, finished + 1);
+            Some(span)
+        }));
         self.spans.drain(..finished);
         self.first_sent = sent as u32;
     }
 
     pub fn clear(&mut self, store: &mut Store) {
-        std::mem::take(self).spans.into_iter().for_each(|span| store.release(span));
+        store.release_all(std::mem::take(self).spans.into_iter());
     }
 
     pub fn shrink(&mut self) {

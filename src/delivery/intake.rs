@@ -30,8 +30,9 @@ pub struct OpenRun {
 }
 
 impl Shift<'_> {
-    pub fn take_up(&mut self, cursor: &mut Cursor) -> Progress {
-        let mut effort = 0;
+    /// Also returns how many entries it took up.
+    pub fn take_up(&mut self, cursor: &mut Cursor) -> (Progress, usize) {
+        let (mut effort, mut entries) = (0, 0);
         let progress = loop {
             if effort > SLICE_EFFORT_MAX || self.is_behind_with_writes() {
                 break Progress::MoreToDo;
@@ -40,9 +41,10 @@ impl Shift<'_> {
                 break Progress::Idle;
             }
             self.lane.position = cursor.position();
+            entries += 1;
         };
         self.close_run();
-        progress
+        (progress, entries)
     }
 
     /// Only subscribers that keep up count here, so nobody waits for a slow one.

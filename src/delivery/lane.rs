@@ -16,6 +16,14 @@ use crate::memory::{Charge, Meter};
 /// The lane looks for wasteful segments when its store has doubled and grown by this much.
 const COMPACTION_STEP_BYTES: usize = 4 * 1024 * 1024;
 
+/// How many sockets are written before publishers are let in again. A write costs as much as a
+/// thousand queued deliveries, so frequent reads are what makes the writes large.
+const SLICE_WRITES_MIN: usize = 2;
+pub const SLICE_WRITES_MAX: usize = 32;
+
+/// An entry has cost its publisher about as much as a write, so this leaves a third of the time for writes.
+const ENTRIES_PER_WRITE: usize = 2;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Progress {
     Idle,
@@ -25,6 +33,7 @@ pub enum Progress {
 pub struct Lane {
     pub(super) cursor: Cursor,
     pub(super) outputs: Outputs,
+    slice_writes: usize,
 }
 
 /// Everything but the cursor, which is borrowed while an entry is read.
@@ -76,7 +85,7 @@ impl Lane {
             gather_buffer: Vec::new(),
             compact_at_bytes: COMPACTION_STEP_BYTES,
         };
-        Self { cursor, outputs }
+        Self { cursor, outputs, slice_writes: SLICE_WRITES_MIN }
     }
 
     /// Takes up new entries, and then writes to the next few subscribers in the round.
@@ -92,7 +101,12 @@ impl Lane {
                 shift.lane.enqueue(index as usize);
             }
         }
-        let log_progress = shift.take_up(&mut self.cursor);
+        let (log_progress, entries) = shift.take_up(&mut self.cursor);
+        // While messages keep coming, each look at the input makes the later writes larger. When
+        // they do not, looking only costs time.
+        let wanted = if entries == 0 { self.slice_writes * 2 } else { entries / ENTRIES_PER_WRITE };
+        self.slice_writes = wanted.clamp(SLICE_WRITES_MIN, SLICE_WRITES_MAX);
+        *writes_left = self.slice_writes.min(*writes_left);
         shift.write_slice(writes_left);
         around.log.reclaim_behind(&self.cursor);
         shift.do_chores();

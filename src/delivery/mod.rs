@@ -31,7 +31,7 @@ use crate::routing::LaneSet;
 use crate::settings::Settings;
 use crate::stats::Stats;
 use crate::sync::{Claim, Held};
-use lane::{Lane, Progress};
+use lane::{Lane, Progress, SLICE_WRITES_MAX};
 
 /// Where a subscriber is told of messages that it lost.
 pub const LOST_CHANNEL: &[u8] = b"__fanwire__:lost";
@@ -39,9 +39,8 @@ pub const LOST_CHANNEL: &[u8] = b"__fanwire__:lost";
 /// The payload on [`LOST_CHANNEL`] when the number is not known.
 pub const UNKNOWN_LOSS: &str = "unknown";
 
-/// How many sockets are written before publishers are let in again. A write costs as much as a
-/// thousand queued deliveries, so frequent reads are what makes the writes large.
-const SLICE_WRITES: usize = 16;
+/// How many sockets a publisher writes itself, before its reply and the lanes' tasks.
+const PUBLISHER_WRITES_MAX: usize = 4;
 
 fn loss_notice(payload: &str) -> Frame<'_> {
     Frame { via: Via::Channel, channel: LOST_CHANNEL, payload: payload.as_bytes() }
@@ -108,7 +107,7 @@ impl Lanes {
     /// tasks. Never waits.
     #[inline]
     pub fn deliver(&self, lanes: LaneSet, around: Surroundings<'_>) {
-        let mut writes_left = SLICE_WRITES;
+        let mut writes_left = PUBLISHER_WRITES_MAX;
         for port in lanes.iter().map(|lane| &*self.0[lane]) {
             if let Some(unfinished) =
                 port.claim.notify().and_then(|held| port.run(held, around, &mut writes_left))
@@ -139,7 +138,7 @@ impl Lanes {
             loop {
                 with_surroundings(&mut |around| {
                     unfinished =
-                        unfinished.take().and_then(|held| port.run(held, around, &mut { SLICE_WRITES }));
+                        unfinished.take().and_then(|held| port.run(held, around, &mut { SLICE_WRITES_MAX }));
                 });
                 if unfinished.is_none() {
                     break;

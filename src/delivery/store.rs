@@ -52,6 +52,13 @@ impl Span {
         follows
     }
 
+    /// Its start and its end, each as one number. Different places rarely have the same.
+    #[inline]
+    pub fn marks(self) -> (u32, u32) {
+        let start = self.segment.wrapping_mul(2 * SEGMENT_BYTES as u32).wrapping_add(self.start);
+        (start, start.wrapping_add(self.len))
+    }
+
     pub fn split_at(self, len: usize) -> (Self, Self) {
         let len = len as u32;
         (Self { len, ..self }, Self { start: self.start + len, len: self.len - len, ..self })
@@ -91,6 +98,23 @@ impl Segment {
     }
 }
 
+/// Reads many spans, most of which lie in the same segment as the one before.
+pub struct Reader<'a> {
+    store: &'a Store,
+    segment: Option<(u32, &'a [u8])>,
+}
+
+impl<'a> Reader<'a> {
+    #[inline]
+    pub fn bytes(&mut self, span: Span) -> &'a [u8] {
+        let bytes = match self.segment {
+            Some((index, bytes)) if index == span.segment => bytes,
+            _ => self.segment.insert((span.segment, self.store.segments[span.segment as usize].bytes())).1,
+        };
+        &bytes[span.start as usize..][..span.len()]
+    }
+}
+
 /// Every method that makes a span gives the caller one reference to it.
 pub struct Store {
     segments: Slab<Segment>,
@@ -110,7 +134,12 @@ impl Store {
 
     #[inline]
     pub fn bytes(&self, span: Span) -> &[u8] {
-        &self.segments[span.segment as usize].bytes()[span.start as usize..][..span.len()]
+        self.reader().bytes(span)
+    }
+
+    #[inline]
+    pub fn reader(&self) -> Reader<'_> {
+        Reader { store: self, segment: None }
     }
 
     #[inline]
@@ -163,9 +192,27 @@ impl Store {
 
     #[inline]
     pub fn release(&mut self, span: Span) {
-        let index = span.segment as usize;
+        self.release_bytes(span.segment as usize, span.len());
+    }
+
+    #[inline]
+    pub fn release_all(&mut self, mut spans: impl Iterator<Item = Span>) {
+        let Some(first) = spans.next() else { return };
+        let (mut segment, mut bytes) = (first.segment, first.len());
+        for span in spans {
+            if span.segment != segment {
+                self.release_bytes(segment as usize, bytes);
+                (segment, bytes) = (span.segment, 0);
+            }
+            bytes += span.len();
+        }
+        self.release_bytes(segment as usize, bytes);
+    }
+
+    #[inline]
+    fn release_bytes(&mut self, index: usize, bytes: usize) {
         let segment = &mut self.segments[index];
-        segment.referenced_bytes -= span.len();
+        segment.referenced_bytes -= bytes;
         if segment.referenced_bytes == 0 {
             match &mut segment.storage {
                 Storage::Own(block) if segment.is_open => block.bytes.clear(),

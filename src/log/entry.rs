@@ -118,6 +118,22 @@ impl Entry {
         Self { orders, runs, small_frames, lanes: LaneSet::default(), created, other_bytes: 0 }
     }
 
+    /// Makes room for `times` as much again as the entry holds, so that it is not moved as it grows.
+    #[inline]
+    pub fn expect_more(&mut self, times: usize) {
+        self.small_frames.reserve((self.small_frames.len() * times).min(RUN_BYTES_MAX));
+        if self.runs.len() > 1 {
+            self.runs.reserve((self.runs.len() * times).min(RUN_BYTES_MAX / size_of::<Run>()));
+        }
+    }
+
+    /// Gives back room that was made in vain, since only what is used counts against the log.
+    #[inline]
+    pub fn trim(&mut self) {
+        self.small_frames.shrink_to(4 * self.small_frames.len());
+        self.runs.shrink_to(4 * self.runs.len());
+    }
+
     pub fn is_empty(&self) -> bool {
         self.orders.is_empty() && self.runs.is_empty()
     }

@@ -24,6 +24,7 @@ const SMESSAGE: &[u8] = b"*3\r\n$8\r\nsmessage\r\n";
 const PMESSAGE: &[u8] = b"*4\r\n$8\r\npmessage\r\n";
 
 impl<'a> Frame<'a> {
+    #[inline]
     pub fn encoded_len(&self) -> usize {
         let head = match self.via {
             Via::Channel => MESSAGE.len(),
@@ -86,7 +87,7 @@ pub fn translate(mut frames: &mut [u8], protocol: Protocol) {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn put_header(out: &mut Vec<u8>, marker: u8, len: usize) {
     match len {
         0..10 => out.extend_from_slice(&[marker, b'0' + len as u8, b'\r', b'\n']),
@@ -108,6 +109,7 @@ pub(super) fn put_bulk(out: &mut Vec<u8>, value: &[u8]) {
     out.extend_from_slice(b"\r\n");
 }
 
+#[inline]
 fn bulk_len(value: &[u8]) -> usize {
     let digits = value.len().checked_ilog10().unwrap_or(0) as usize + 1;
     1 + digits + 2 + value.len() + 2

@@ -18,16 +18,17 @@ static HASHER: LazyLock<ahash::RandomState> = LazyLock::new(ahash::RandomState::
 /// A clone is a snapshot: later changes do not show in it.
 #[derive(Clone, Debug, Default)]
 pub struct NameMap {
-    root: Link,
+    root: Node,
     len: usize,
 }
 
-type Link = Option<Arc<Node>>;
-
-#[derive(Clone, Debug)]
+/// One pointer for each level, since a lookup mostly waits for memory.
+#[derive(Clone, Debug, Default)]
 enum Node {
-    Bucket(Vec<Entry>),
-    Branch(Box<[Link; BRANCH_WIDTH]>),
+    #[default]
+    Empty,
+    Bucket(Arc<[Entry]>),
+    Branch(Arc<[Node; BRANCH_WIDTH]>),
 }
 
 #[derive(Clone, Debug)]
@@ -59,11 +60,14 @@ impl NameMap {
 
     #[inline]
     pub fn get(&self, name: &[u8]) -> Option<&Subscribers> {
-        let mut node = self.root.as_deref()?;
-        let (hash, mut shift) = (HASHER.hash_one(name), 0);
+        if self.is_empty() {
+            return None;
+        }
+        let (mut node, hash, mut shift) = (&self.root, HASHER.hash_one(name), 0);
         loop {
             match node {
-                Node::Branch(children) => node = children[child_index(hash, shift)].as_deref()?,
+                Node::Empty => return None,
+                Node::Branch(children) => node = &children[child_index(hash, shift)],
                 Node::Bucket(entries) => {
                     return entries.iter().find(|entry| entry.is(hash, name)).map(|entry| &entry.subscribers);
                 }
@@ -98,71 +102,60 @@ impl NameMap {
     }
 }
 
-fn join(link: &mut Link, shift: u32, new: Entry, slot: Slot) -> bool {
-    let node = Arc::make_mut(link.get_or_insert_with(|| Arc::new(Node::Bucket(Vec::new()))));
-    match node {
+fn join(node: &mut Node, shift: u32, new: Entry, slot: Slot) -> bool {
+    *node = match node {
+        Node::Empty => Node::Bucket(Arc::new([new])),
         Node::Branch(children) => {
-            join(&mut children[child_index(new.hash, shift)], shift + BITS_PER_LEVEL, new, slot)
+            let child = &mut Arc::make_mut(children)[child_index(new.hash, shift)];
+            return join(child, shift + BITS_PER_LEVEL, new, slot);
         }
         Node::Bucket(entries) => {
-            if let Some(entry) = entries.iter_mut().find(|entry| entry.is(new.hash, &new.name)) {
-                entry.subscribers.insert(slot);
+            if let Some(at) = entries.iter().position(|entry| entry.is(new.hash, &new.name)) {
+                Arc::make_mut(entries)[at].subscribers.insert(slot);
                 return false;
             }
-            // The next change copies the bucket anyway, so spare room would be wasted.
-            entries.reserve_exact(1);
-            entries.push(new);
-            if entries.len() > BUCKET_ENTRIES_MAX && shift < u64::BITS {
-                *node = split(std::mem::take(entries), shift);
-            }
-            true
+            let all = entries.iter().cloned().chain([new]);
+            if entries.len() < BUCKET_ENTRIES_MAX || shift == u64::BITS { Node::Bucket(all.collect()) } else { split(all, shift) }
         }
-    }
+    };
+    true
 }
 
-fn split(entries: Vec<Entry>, shift: u32) -> Node {
+fn split(entries: impl Iterator<Item = Entry>, shift: u32) -> Node {
     let mut buckets: [Vec<Entry>; BRANCH_WIDTH] = Default::default();
-    for entry in entries {
-        let bucket = &mut buckets[child_index(entry.hash, shift)];
-        bucket.reserve_exact(1);
-        bucket.push(entry);
-    }
-    Node::Branch(Box::new(buckets.map(|bucket| (!bucket.is_empty()).then(|| Arc::new(Node::Bucket(bucket))))))
+    entries.for_each(|entry| buckets[child_index(entry.hash, shift)].push(entry));
+    Node::Branch(Arc::new(buckets.map(|bucket| if bucket.is_empty() { Node::Empty } else { Node::Bucket(bucket.into()) })))
 }
 
-fn leave(link: &mut Link, shift: u32, hash: u64, name: &[u8], slot: Slot) -> Remaining {
+fn leave(node: &mut Node, shift: u32, hash: u64, name: &[u8], slot: Slot) -> Remaining {
     const HELD: &str = "only a name that was joined is left";
-    let (remaining, is_empty) = match Arc::make_mut(link.as_mut().expect(HELD)) {
+    let (remaining, is_empty) = match node {
+        Node::Empty => unreachable!("{HELD}"),
         Node::Branch(children) => {
-            let remaining =
-                leave(&mut children[child_index(hash, shift)], shift + BITS_PER_LEVEL, hash, name, slot);
-            (remaining, children.iter().all(Option::is_none))
+            let children = Arc::make_mut(children);
+            let remaining = leave(&mut children[child_index(hash, shift)], shift + BITS_PER_LEVEL, hash, name, slot);
+            (remaining, children.iter().all(|child| matches!(child, Node::Empty)))
         }
         Node::Bucket(entries) => {
             let at = entries.iter().position(|entry| entry.is(hash, name)).expect(HELD);
-            let remaining = entries[at].subscribers.remove(slot);
-            if remaining == Remaining::Nobody {
-                entries.swap_remove(at);
+            if entries[at].subscribers.count() > 1 {
+                return Arc::make_mut(entries)[at].subscribers.remove(slot);
             }
-            (remaining, entries.is_empty())
+            *entries = entries[..at].iter().chain(&entries[at + 1..]).cloned().collect();
+            (Remaining::Nobody, entries.is_empty())
         }
     };
     if is_empty {
-        *link = None;
+        *node = Node::Empty;
     }
     remaining
 }
 
-fn walk<'a, E>(
-    link: &'a Link,
-    visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> Result<(), E>,
-) -> Result<(), E> {
-    match link.as_deref() {
-        None => Ok(()),
-        Some(Node::Bucket(entries)) => {
-            entries.iter().try_for_each(|entry| visit(&entry.name, &entry.subscribers))
-        }
-        Some(Node::Branch(children)) => children.iter().try_for_each(|child| walk(child, visit)),
+fn walk<'a, E>(node: &'a Node, visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> Result<(), E>) -> Result<(), E> {
+    match node {
+        Node::Empty => Ok(()),
+        Node::Bucket(entries) => entries.iter().try_for_each(|entry| visit(&entry.name, &entry.subscribers)),
+        Node::Branch(children) => children.iter().try_for_each(|child| walk(child, visit)),
     }
 }
 
@@ -181,7 +174,7 @@ mod tests {
         assert!(names.iter().all(|name| !map.join(name, second)));
         assert!(names.iter().all(|name| map.leave(name, first) == Remaining::Others));
         assert!(names.iter().all(|name| map.leave(name, second) == Remaining::Nobody));
-        assert!(map.is_empty() && map.root.is_none());
+        assert!(map.is_empty() && matches!(map.root, Node::Empty));
 
         assert!(names.iter().all(|name| snapshot.get(name).unwrap().is_same(&Subscribers::One(first))));
         let mut listed = 0;

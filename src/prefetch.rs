@@ -1,0 +1,17 @@
+//! Asks the processor for memory ahead of its use. A write to a socket empties the caches, so a lane
+//! would otherwise wait for one miss after another.
+#![allow(unsafe_code)]
+
+pub const CACHE_LINE_BYTES: usize = 64;
+
+/// A hint, for which any address will do. It does nothing on other processors than x86-64.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, which reads nothing and never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
