@@ -36,7 +36,9 @@ fn matches_by_table(mut pattern: &[u8], text: &[u8]) -> bool {
         if token == b"*" {
             (0..text.len()).for_each(|at| reached[at + 1] |= reached[at]);
         } else {
-            (0..text.len()).rev().for_each(|at| reached[at + 1] = reached[at] && glob::matches(token, &text[at..=at]));
+            (0..text.len())
+                .rev()
+                .for_each(|at| reached[at + 1] = reached[at] && glob::matches(token, &text[at..=at]));
             reached[0] = false;
         }
     }

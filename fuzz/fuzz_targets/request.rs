@@ -5,7 +5,11 @@ use fanwire_fuzz::protocol::{Args, Parsed, Parser, RequestLimits};
 
 type Request = Vec<Vec<u8>>;
 
-fn parse_in_reads(input: &[u8], read_bytes: usize, limits: &RequestLimits) -> (Vec<Request>, Option<Vec<u8>>) {
+fn parse_in_reads(
+    input: &[u8],
+    read_bytes: usize,
+    limits: &RequestLimits,
+) -> (Vec<Request>, Option<Vec<u8>>) {
     let (mut parser, mut requests, mut start, mut end) = (Parser::default(), Vec::new(), 0, 0);
     loop {
         let mut args = Args::new();
@@ -27,7 +31,8 @@ fn parse_in_reads(input: &[u8], read_bytes: usize, limits: &RequestLimits) -> (V
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let [choice, input @ ..] = data else { return };
-    let limits = RequestLimits { bulk_bytes_max: 20_000, request_bytes_max: 30_000, authenticated: choice & 1 == 0 };
+    let limits =
+        RequestLimits { bulk_bytes_max: 20_000, request_bytes_max: 30_000, authenticated: choice & 1 == 0 };
     let read_bytes = usize::from(choice >> 1) + 1;
     assert_eq!(parse_in_reads(input, read_bytes, &limits), parse_in_reads(input, input.len(), &limits));
 });

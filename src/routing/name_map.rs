@@ -115,7 +115,11 @@ fn join(node: &mut Node, shift: u32, new: Entry, slot: Slot) -> bool {
                 return false;
             }
             let all = entries.iter().cloned().chain([new]);
-            if entries.len() < BUCKET_ENTRIES_MAX || shift == u64::BITS { Node::Bucket(all.collect()) } else { split(all, shift) }
+            if entries.len() < BUCKET_ENTRIES_MAX || shift == u64::BITS {
+                Node::Bucket(all.collect())
+            } else {
+                split(all, shift)
+            }
         }
     };
     true
@@ -124,7 +128,9 @@ fn join(node: &mut Node, shift: u32, new: Entry, slot: Slot) -> bool {
 fn split(entries: impl Iterator<Item = Entry>, shift: u32) -> Node {
     let mut buckets: [Vec<Entry>; BRANCH_WIDTH] = Default::default();
     entries.for_each(|entry| buckets[child_index(entry.hash, shift)].push(entry));
-    Node::Branch(Arc::new(buckets.map(|bucket| if bucket.is_empty() { Node::Empty } else { Node::Bucket(bucket.into()) })))
+    Node::Branch(Arc::new(
+        buckets.map(|bucket| if bucket.is_empty() { Node::Empty } else { Node::Bucket(bucket.into()) }),
+    ))
 }
 
 fn leave(node: &mut Node, shift: u32, hash: u64, name: &[u8], slot: Slot) -> Remaining {
@@ -133,7 +139,8 @@ fn leave(node: &mut Node, shift: u32, hash: u64, name: &[u8], slot: Slot) -> Rem
         Node::Empty => unreachable!("{HELD}"),
         Node::Branch(children) => {
             let children = Arc::make_mut(children);
-            let remaining = leave(&mut children[child_index(hash, shift)], shift + BITS_PER_LEVEL, hash, name, slot);
+            let remaining =
+                leave(&mut children[child_index(hash, shift)], shift + BITS_PER_LEVEL, hash, name, slot);
             (remaining, children.iter().all(|child| matches!(child, Node::Empty)))
         }
         Node::Bucket(entries) => {
@@ -151,7 +158,10 @@ fn leave(node: &mut Node, shift: u32, hash: u64, name: &[u8], slot: Slot) -> Rem
     remaining
 }
 
-fn walk<'a, E>(node: &'a Node, visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> Result<(), E>) -> Result<(), E> {
+fn walk<'a, E>(
+    node: &'a Node,
+    visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> Result<(), E>,
+) -> Result<(), E> {
     match node {
         Node::Empty => Ok(()),
         Node::Bucket(entries) => entries.iter().try_for_each(|entry| visit(&entry.name, &entry.subscribers)),
