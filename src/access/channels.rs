@@ -64,6 +64,10 @@ impl ChannelRules {
         self.all
     }
 
+    pub fn allows_any(&self) -> bool {
+        self.all || !self.listed.is_empty()
+    }
+
     #[inline]
     pub fn allows_channel(&self, channel: &[u8]) -> bool {
         self.all

@@ -78,9 +78,11 @@ impl User {
         self.own.channels.allows_pattern(pattern)
     }
 
-    #[inline]
-    pub fn has_all_channels(&self) -> bool {
-        self.own.channels.allows_all()
+    /// Whether the change from `before` calls for a look at the user's subscriptions. As in Redis, a user
+    /// that had no channels loses none, not even those that a connection joined under another name.
+    pub fn may_have_lost_channels(&self, before: &Self) -> bool {
+        before.grants().any(|grant| grant.channels.allows_any())
+            && !self.grants().any(|grant| grant.channels.allows_all())
     }
 
     /// Whether a subscription outlives a change of rules. As in Redis, any grant of the name is enough.

@@ -83,11 +83,10 @@ impl Hub {
             change.close_subscribers(CloseReason::Revoked, |member| {
                 let name = member.client.identity.lock().user.clone();
                 let Some(user) = new.users.get(&name) else { return true };
-                let is_unchanged = old.users.get(&name).is_some_and(|before| Arc::ptr_eq(before, user));
+                let before = old.users.get(&name).filter(|before| !Arc::ptr_eq(before, user));
                 let is_revoked = |kind| member.names(kind).any(|name| !user.may_keep(kind, name));
-                !is_unchanged
-                    && !user.has_all_channels()
-                    && [Kind::Channel, Kind::Shard, Kind::Pattern].into_iter().any(is_revoked)
+                before.is_some_and(|before| user.may_have_lost_channels(before))
+                    && Kind::ALL.into_iter().any(is_revoked)
             });
         });
     }

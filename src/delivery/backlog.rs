@@ -35,8 +35,10 @@ impl Backlog {
         self.len == 0
     }
 
-    pub fn first_piece_len(&self) -> usize {
-        self.spans.front().map_or(0, |span| span.len() - self.first_sent as usize)
+    /// What is left of the first span, if that holds messages.
+    pub fn leading_message_bytes(&self) -> usize {
+        let first = self.spans.front().filter(|span| span.content == Content::Messages);
+        first.map_or(0, |span| span.len() - self.first_sent as usize)
     }
 
     pub fn bookkeeping_bytes(&self) -> usize {

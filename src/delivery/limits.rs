@@ -94,7 +94,7 @@ impl Shift<'_> {
             self.around.stats.local().deliveries_dropped.add(dropped);
             // If what cannot be dropped leaves little room, there would soon be a pass for each message.
             if backlog.len() <= limit_bytes
-                && backlog.len() - backlog.first_piece_len() <= limit_bytes / 8 * 7
+                && backlog.len() - backlog.leading_message_bytes() <= limit_bytes / 8 * 7
             {
                 return self.publish_backlog(index);
             }
