@@ -1,8 +1,9 @@
-//! Asks the processor for memory ahead of its use. A write to a socket empties the caches, so a lane
-//! would otherwise wait for one miss after another.
+//! Asks the processor for memory ahead of its use. A write to a socket empties the caches, so the
+//! work after it would otherwise wait for one miss after another.
 #![allow(unsafe_code)]
 
 pub const CACHE_LINE_BYTES: usize = 64;
+const VALUE_LINES_MAX: usize = 4;
 
 /// A hint, for which any address will do. It does nothing on other processors than x86-64.
 #[inline(always)]
@@ -14,4 +15,14 @@ pub fn prefetch(address: *const u8) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+/// Asks for the start of `value`.
+#[inline(always)]
+pub fn prefetch_value<T: ?Sized>(value: &T) {
+    let (start, len) = (std::ptr::from_ref(value).cast::<u8>(), size_of_val(value));
+    // A fixed number of hints has no branch to mispredict.
+    for line in 0..VALUE_LINES_MAX {
+        prefetch(start.wrapping_add(len.saturating_sub(1).min(line * CACHE_LINE_BYTES)));
+    }
 }

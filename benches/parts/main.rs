@@ -1,5 +1,7 @@
 //! The broker's parts, each alone. They are private, so their source is compiled in here.
 
+#[path = "../../src/prefetch.rs"]
+mod prefetch;
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/protocol/mod.rs"]
 mod protocol;

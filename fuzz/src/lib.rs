@@ -8,6 +8,8 @@
 
 #[path = "../../src/access/mod.rs"]
 pub mod access;
+#[path = "../../src/prefetch.rs"]
+mod prefetch;
 #[path = "../../src/protocol/mod.rs"]
 pub mod protocol;
 #[path = "../../src/routing/mod.rs"]

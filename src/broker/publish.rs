@@ -10,7 +10,7 @@ use crate::log::{Entry, Snapshot};
 use crate::protocol::Replies;
 use crate::protocol::frame::{Frame, Via};
 use crate::routing::glob::{Effort, Exhausted};
-use crate::routing::{Kind, LaneSet, Routes, Slot, Subscribers};
+use crate::routing::{Kind, LaneSet, Routes, Slot, Subscribers, WARMED_LOOKUPS};
 
 /// About a millisecond of pattern matching. A batch that needs more starts again off the worker.
 pub(super) const WORKER_EFFORT: Effort = Effort::steps(300_000);
@@ -117,7 +117,14 @@ impl Routing<'_> {
         }
         let bytes_max = self.hub.config().settings.client_query_buffer_limit.min(ENTRY_BYTES_MAX);
         let mut counts = Counts::with_capacity(messages.len());
-        for message in messages {
+        // A publisher that is a subscriber may end its batch at any message.
+        let is_warmed = messages.len() > 1 && self.own_slot.is_none();
+        for (at, message) in messages.iter().enumerate() {
+            if is_warmed && at % WARMED_LOOKUPS == 0 {
+                self.snapshot
+                    .routes
+                    .warm(messages[at..].iter().take(WARMED_LOOKUPS).map(|next| next.channel));
+            }
             let (mut count, mut matches, mut reaches_publisher) = (0, 0, false);
             let Message { channel, payload, .. } = *message;
             for_each_list(&self.snapshot.routes, message, &mut effort, |via, list| {

@@ -11,6 +11,14 @@ pub use name_map::NameMap;
 pub use patterns::PatternIndex;
 pub use subscribers::{LANES_MAX, LaneSet, Remaining, Slot, Subscribers};
 
+/// How many lookups are [warmed](Routes::warm) at once.
+pub const WARMED_LOOKUPS: usize = 32;
+
+/// Fewer names than this stay in the cache by themselves.
+const WARMED_NAMES_MIN: usize = 1024;
+
+type Walks<T> = smallvec::SmallVec<[T; WARMED_LOOKUPS]>;
+
 /// The three kinds of subscription. Each has names of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {
@@ -41,6 +49,14 @@ impl Routes {
             Kind::Pattern => self.patterns.get(name),
             Kind::Shard => self.shards.get(name),
         }
+    }
+
+    /// Makes the lookups for publishes to `channels` faster, if they follow at once.
+    #[inline]
+    pub fn warm<'a>(&self, channels: impl Iterator<Item = &'a [u8]> + Clone) {
+        self.channels.warm(channels.clone());
+        self.shards.warm(channels.clone());
+        self.patterns.warm(channels);
     }
 
     /// Adds a subscription that `slot` does not have yet.

@@ -6,7 +6,8 @@
 
 use std::sync::{Arc, LazyLock};
 
-use super::{Name, Remaining, Slot, Subscribers};
+use super::{Name, Remaining, Slot, Subscribers, WARMED_NAMES_MIN, Walks};
+use crate::prefetch::prefetch_value;
 
 const BITS_PER_LEVEL: u32 = 4;
 const BRANCH_WIDTH: usize = 1 << BITS_PER_LEVEL;
@@ -45,6 +46,15 @@ impl Entry {
     }
 }
 
+impl Node {
+    #[inline]
+    fn prefetch_entries(&self) {
+        if let Self::Bucket(entries) = self {
+            prefetch_value(&**entries);
+        }
+    }
+}
+
 fn child_index(hash: u64, shift: u32) -> usize {
     (hash >> shift) as usize % BRANCH_WIDTH
 }
@@ -74,6 +84,35 @@ impl NameMap {
             }
             shift += BITS_PER_LEVEL;
         }
+    }
+
+    /// Brings the entries of `names` into the cache. All walks take each step together, so that
+    /// they wait for memory at the same time.
+    #[inline]
+    pub fn warm<'a>(&self, names: impl Iterator<Item = &'a [u8]>) {
+        if self.len < WARMED_NAMES_MIN {
+            return;
+        }
+        let mut walks: Walks<_> = names.map(|name| (&self.root, HASHER.hash_one(name))).collect();
+        let mut shift = 0;
+        while !walks.is_empty() {
+            walks.retain(|(node, hash)| {
+                let Node::Branch(children) = node else {
+                    node.prefetch_entries();
+                    return false;
+                };
+                *node = &children[child_index(*hash, shift)];
+                prefetch_value(*node);
+                true
+            });
+            shift += BITS_PER_LEVEL;
+        }
+    }
+
+    /// Asks for the first entries of a small map.
+    #[inline]
+    pub fn prefetch_entries(&self) {
+        self.root.prefetch_entries();
     }
 
     /// Adds a subscriber that `name` does not have yet. Returns whether it is the first.

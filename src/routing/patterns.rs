@@ -8,7 +8,8 @@
 use std::sync::Arc;
 
 use super::glob::{self, Effort, Exhausted};
-use super::{Name, NameMap, Remaining, Slot, Subscribers};
+use super::{Name, NameMap, Remaining, Slot, Subscribers, WARMED_NAMES_MIN, Walks};
+use crate::prefetch::prefetch_value;
 
 /// Only this much of a prefix or suffix is indexed. It bounds the depth of the tries.
 const KEY_BYTES_MAX: usize = 256;
@@ -84,6 +85,28 @@ impl PatternIndex {
             Side::Prefix => &mut self.by_prefix,
             Side::Suffix => &mut self.by_suffix,
         })
+    }
+
+    /// As [`NameMap::warm`], for the patterns whose prefixes `channels` have.
+    #[inline]
+    pub fn warm<'a>(&self, channels: impl Iterator<Item = &'a [u8]>) {
+        if self.len < WARMED_NAMES_MIN {
+            return;
+        }
+        let mut walks: Walks<_> = channels.map(|channel| (&*self.by_prefix, channel)).collect();
+        while !walks.is_empty() {
+            for (node, _) in &walks {
+                node.patterns.prefetch_entries();
+                prefetch_value(&node.children[..]);
+            }
+            walks.retain(|(node, rest)| {
+                *rest = rest.get(node.label.len()..).unwrap_or_default();
+                let Some(child) = rest.first().and_then(|&byte| node.child(byte)) else { return false };
+                *node = child;
+                prefetch_value(child);
+                true
+            });
+        }
     }
 
     /// Visits each pattern that matches `channel`.
