@@ -2,12 +2,12 @@
 //! work after it would otherwise wait for one miss after another.
 #![allow(unsafe_code)]
 
-pub const CACHE_LINE_BYTES: usize = 64;
-const VALUE_LINES_MAX: usize = 4;
+const CACHE_LINE_BYTES: usize = 64;
+const VALUE_LINES_MAX: usize = 3;
 
 /// A hint, for which any address will do. It does nothing on other processors than x86-64.
 #[inline(always)]
-pub fn prefetch(address: *const u8) {
+fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 processor has the instruction, which reads nothing and never faults.
     unsafe {
@@ -24,5 +24,13 @@ pub fn prefetch_value<T: ?Sized>(value: &T) {
     // A fixed number of hints has no branch to mispredict.
     for line in 0..VALUE_LINES_MAX {
         prefetch(start.wrapping_add(len.saturating_sub(1).min(line * CACHE_LINE_BYTES)));
+    }
+}
+
+/// Asks for the room into which a list that ends with `last` will grow.
+#[inline(always)]
+pub fn prefetch_after<T>(last: Option<&T>) {
+    if let Some(last) = last {
+        prefetch(std::ptr::from_ref(last).cast::<u8>().wrapping_add(CACHE_LINE_BYTES));
     }
 }

@@ -1,5 +1,6 @@
 //! The broker's parts, each alone. They are private, so their source is compiled in here.
 
+#[allow(dead_code)]
 #[path = "../../src/prefetch.rs"]
 mod prefetch;
 #[allow(dead_code, unused_imports)]

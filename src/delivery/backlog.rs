@@ -4,13 +4,9 @@ use std::collections::VecDeque;
 
 use super::store::{Content, Span, Store, Tape};
 use super::{LOST_CHANNEL, loss_notice};
-use crate::prefetch::{CACHE_LINE_BYTES, prefetch};
+use crate::prefetch::prefetch_after;
 use crate::protocol::frame::{self, Frame};
 use crate::protocol::{Protocol, parse_integer};
-
-/// How far ahead of the copy the start of a span is fetched, and how much of it.
-const PREFETCHED_SPANS: usize = 8;
-const PREFETCHED_LINES: usize = 3;
 
 /// Holds one reference to each of its spans.
 #[derive(Debug, Default)]
@@ -45,6 +41,12 @@ impl Backlog {
         self.spans.capacity() * size_of::<Span>()
     }
 
+    /// Whether `span` would probably not merge with the last one, nor start a series that does.
+    #[inline]
+    pub fn is_apart_from(&self, span: Span) -> bool {
+        !self.is_empty() && self.last_end != span.marks().0 && !span.starts_segment()
+    }
+
     #[inline]
     pub fn push(&mut self, span: Span) {
         self.len += span.len();
@@ -52,9 +54,7 @@ impl Backlog {
         let may_continue = std::mem::replace(&mut self.last_end, end) == start;
         if !(may_continue && self.spans.back_mut().is_some_and(|last| last.absorb(span))) {
             self.spans.push_back(span);
-            if let Some(last) = self.spans.back() {
-                prefetch(std::ptr::from_ref(last).cast::<u8>().wrapping_add(CACHE_LINE_BYTES));
-            }
+            prefetch_after(self.spans.back());
         }
     }
 
@@ -62,15 +62,7 @@ impl Backlog {
     #[inline]
     pub fn pieces<'a>(&self, store: &'a Store) -> impl Iterator<Item = &'a [u8]> {
         let mut skip = self.first_sent as usize;
-        let (mut reader, mut scout) = (store.reader(), store.reader());
-        let mut ahead = self.spans.iter().skip(PREFETCHED_SPANS);
-        self.spans.iter().map(move |&span| {
-            if let Some(&later) = ahead.next() {
-                let start = scout.bytes(later).as_ptr();
-                (0..PREFETCHED_LINES).for_each(|line| prefetch(start.wrapping_add(line * CACHE_LINE_BYTES)));
-            }
-            &reader.bytes(span)[std::mem::take(&mut skip)..]
-        })
+        store.pieces(self.spans.iter()).map(move |piece| &piece[std::mem::take(&mut skip)..])
     }
 
     /// Forgets the first `sent` unsent bytes.

@@ -2,12 +2,13 @@
 
 use std::num::NonZeroU64;
 
-use super::lane::{Progress, Shift};
+use super::lane::{Outputs, Progress, Shift};
 use super::outbox::{Connection, Outbox, Turn};
 use super::store::{Content, Span, Tape};
 use super::{UNKNOWN_LOSS, loss_notice};
 use crate::clock::Moment;
 use crate::log::{Attachment, Cursor, Entry, Frames, Order, Profile, RUN_BYTES_MAX, Run};
+use crate::prefetch::prefetch_value;
 use crate::protocol::Protocol;
 use crate::routing::Subscribers;
 
@@ -19,6 +20,9 @@ const READ_AHEAD_BYTES_MAX: u64 = 4 * 1024 * 1024;
 const SLICE_EFFORT_MAX: usize = 200_000;
 const ENTRY_EFFORT: usize = 20;
 const COPIED_BYTES_PER_EFFORT: usize = 64;
+
+/// How far ahead of its turn an outbox is fetched.
+const PREFETCHED_OUTBOXES: usize = 8;
 
 /// Frames for one list that may yet be joined by more, from this entry or the next. Handing them
 /// out costs a step for each subscriber, so it is done once for as many as possible.
@@ -52,10 +56,7 @@ impl Shift<'_> {
     fn is_behind_with_writes(&self) -> bool {
         let lane = &*self.lane;
         lane.heavy_outboxes > 0
-            || lane
-                .queue
-                .front()
-                .is_some_and(|(_, queued_at)| lane.position - queued_at > READ_AHEAD_BYTES_MAX)
+            || lane.queue.front().is_some_and(|first| lane.position - first.position > READ_AHEAD_BYTES_MAX)
     }
 
     /// Returns whether it got to the entry's end. One `EXEC` can hold more than a slice.
@@ -142,41 +143,48 @@ impl Shift<'_> {
     #[inline]
     fn hand_out(&mut self, list: &Subscribers, span: Span, messages: usize, published: Moment) {
         let published = NonZeroU64::new(published.0);
-        let mut resp3_span = None;
+        let is_shared = list.count() > 1;
+        // Each protocol's span, with its number once it is on the menu.
+        let (mut resp2, mut resp3) = ((span, None), None);
         list.for_each_chunk(self.lane.number, |slots| {
-            // Most subscribers need nothing but the push, so references are taken for all at once.
-            self.lane.store.retain(span, slots.len());
-            for slot in slots {
-                let outbox = &mut self.lane.outboxes[slot.index()];
-                outbox.waiting_since = outbox.waiting_since.or(published);
-                let mut span = span;
-                if outbox.is_resp3 {
-                    let store = &mut self.lane.store;
-                    let translated =
-                        *resp3_span.get_or_insert_with(|| store.copy(Tape::Resp3, span, Protocol::Resp3));
-                    store.retain(translated, 1);
-                    store.release(std::mem::replace(&mut span, translated));
+            for (at, slot) in slots.iter().enumerate() {
+                let Outputs { outboxes, store, menu, .. } = &mut *self.lane;
+                if let Some(later) = slots.get(at + PREFETCHED_OUTBOXES) {
+                    prefetch_value(&outboxes[later.index()]);
                 }
-                self.queue_span(slot.index(), span, messages);
+                let outbox = &mut outboxes[slot.index()];
+                outbox.waiting_since = outbox.waiting_since.or(published);
+                let (span, number) = if outbox.is_resp3 {
+                    resp3.get_or_insert_with(|| (store.copy(Tape::Resp3, span, Protocol::Resp3), None))
+                } else {
+                    &mut resp2
+                };
+                let keeps_up = outbox.watermark_bytes > 0;
+                if !outbox.picks.is_empty() || is_shared && keeps_up && outbox.backlog.is_apart_from(*span) {
+                    outbox.picks.add(*number.get_or_insert_with(|| menu.add(*span, store)), span.len());
+                } else {
+                    store.retain(*span);
+                    outbox.backlog.push(*span);
+                }
+                self.note_growth(slot.index(), if messages == 1 { span.len() } else { 0 });
             }
         });
         self.lane.store.release(span);
-        if let Some(span) = resp3_span {
+        if let Some((span, _)) = resp3 {
             self.lane.store.release(span);
         }
     }
 
-    /// Passes one reference to `span`, which holds `frames` frames, to an outbox.
+    /// `message_bytes` is the size of what the outbox was given, if that was a single message.
     #[inline(always)]
-    fn queue_span(&mut self, index: usize, span: Span, frames: usize) {
-        let outbox = &mut self.lane.outboxes[index];
-        outbox.backlog.push(span);
-        let is_above_watermark = outbox.backlog.len() > outbox.watermark_bytes as usize;
+    fn note_growth(&mut self, index: usize, message_bytes: usize) {
+        let outbox = &self.lane.outboxes[index];
+        let is_above_watermark = outbox.unsent_bytes() > outbox.watermark_bytes as usize;
         if outbox.turn == Turn::Idle {
             self.lane.enqueue(index);
         }
         if is_above_watermark {
-            self.check_growth(index, if frames == 1 { span.len() } else { 0 });
+            self.check_growth(index, message_bytes);
         }
     }
 
@@ -196,7 +204,9 @@ impl Shift<'_> {
     fn reply(&mut self, index: usize, bytes: &[u8], profile: Profile) {
         let Some(connection) = &mut self.lane.connections[index] else { return };
         let before = std::mem::replace(&mut connection.profile, profile);
-        self.lane.outboxes[index].is_resp3 = profile.protocol == Protocol::Resp3;
+        let outbox = &mut self.lane.outboxes[index];
+        outbox.move_picks_to_backlog(&self.lane.menu, &mut self.lane.store);
+        outbox.is_resp3 = profile.protocol == Protocol::Resp3;
         self.set_watermark(index);
         let moves_notices =
             (before.protocol, before.hears_of_losses) != (profile.protocol, profile.hears_of_losses);
@@ -205,7 +215,8 @@ impl Shift<'_> {
         }
         for chunk in bytes.chunks(RUN_BYTES_MAX) {
             let span = self.lane.store.append(Tape::Private, chunk, Content::Replies);
-            self.queue_span(index, span, 0);
+            self.lane.outboxes[index].backlog.push(span);
+            self.note_growth(index, 0);
         }
     }
 

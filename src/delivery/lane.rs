@@ -8,7 +8,8 @@ use indexmap::IndexSet;
 
 use super::intake::OpenRun;
 use super::outbox::{Connection, Outbox, Turn};
-use super::store::Store;
+use super::picks::Menu;
+use super::store::{Span, Store};
 use super::{Chore, Mailbox, Port, Surroundings};
 use crate::log::Cursor;
 use crate::memory::{Charge, Meter};
@@ -44,9 +45,9 @@ pub struct Outputs {
     /// Both by slot index.
     pub(super) outboxes: Vec<Outbox>,
     pub(super) connections: Vec<Option<Connection>>,
-    /// Outboxes to write, each with the log position at which it joined the queue. An entry whose
-    /// outbox is no longer [`Turn::Queued`] is skipped.
-    pub(super) queue: VecDeque<(u32, u64)>,
+    /// Outboxes to write. One that is no longer [`Turn::Queued`] is skipped.
+    pub(super) queue: VecDeque<Queued>,
+    pub(super) menu: Menu,
     pub(super) position: u64,
     /// How far the entry at the cursor has been taken up.
     pub(super) runs_taken: usize,
@@ -56,7 +57,15 @@ pub struct Outputs {
     pub(super) bookkeeping: Charge,
     pub(super) bookkeeping_bytes: usize,
     pub(super) gather_buffer: Vec<u8>,
+    pub(super) picked_spans: Vec<Span>,
     compact_at_bytes: usize,
+}
+
+/// An outbox, and where the log and the menu stood when it joined the queue.
+pub struct Queued {
+    pub index: u32,
+    pub position: u64,
+    menu_number: u64,
 }
 
 /// [`Outputs`] with what it needs to work.
@@ -75,6 +84,7 @@ impl Lane {
             outboxes: Vec::new(),
             connections: Vec::new(),
             queue: VecDeque::new(),
+            menu: Menu::default(),
             position: 0,
             runs_taken: 0,
             open_run: None,
@@ -83,6 +93,7 @@ impl Lane {
             bookkeeping: meter.charge(0),
             bookkeeping_bytes: 0,
             gather_buffer: Vec::new(),
+            picked_spans: Vec::new(),
             compact_at_bytes: COMPACTION_STEP_BYTES,
         };
         Self { cursor, outputs, slice_writes: SLICE_WRITES_MIN }
@@ -108,6 +119,7 @@ impl Lane {
         self.slice_writes = wanted.clamp(SLICE_WRITES_MIN, SLICE_WRITES_MAX);
         *writes_left = self.slice_writes.min(*writes_left);
         shift.write_slice(writes_left);
+        shift.lane.trim_menu();
         around.log.reclaim_behind(&self.cursor);
         shift.do_chores();
         if shift.lane.queue.is_empty() { log_progress } else { Progress::MoreToDo }
@@ -118,7 +130,18 @@ impl Outputs {
     #[inline]
     pub(super) fn enqueue(&mut self, index: usize) {
         self.outboxes[index].turn = Turn::Queued;
-        self.queue.push_back((index as u32, self.position));
+        self.queue.push_back(Queued {
+            index: index as u32,
+            position: self.position,
+            menu_number: self.menu.next_number(),
+        });
+    }
+
+    /// An outbox picks only while it is in the queue, so the first one there has the oldest picks.
+    #[inline]
+    fn trim_menu(&mut self) {
+        let oldest = self.queue.front().map_or(self.menu.next_number(), |first| first.menu_number);
+        self.menu.remove_before(oldest, &mut self.store);
     }
 
     /// Only a lagging subscriber holds a segment for long.
@@ -132,10 +155,14 @@ impl Outputs {
     fn shrink(&mut self) {
         self.store.shrink();
         self.compact();
-        self.outboxes.iter_mut().for_each(|outbox| outbox.backlog.shrink());
+        for outbox in &mut self.outboxes {
+            outbox.backlog.shrink();
+            outbox.picks.shrink();
+        }
+        self.menu.shrink();
         self.queue.shrink_to_fit();
         self.lagging.shrink_to_fit();
-        self.gather_buffer = Vec::new();
+        (self.gather_buffer, self.picked_spans) = Default::default();
     }
 }
 

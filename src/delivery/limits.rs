@@ -37,6 +37,7 @@ impl Shift<'_> {
     #[inline(never)]
     pub(super) fn check_growth(&mut self, index: usize, message_bytes: usize) {
         let outbox = &mut self.lane.outboxes[index];
+        outbox.move_picks_to_backlog(&self.lane.menu, &mut self.lane.store);
         let Some(connection) = self.lane.connections[index].as_ref().filter(|_| outbox.turn != Turn::Closed)
         else {
             return outbox.backlog.clear(&mut self.lane.store);

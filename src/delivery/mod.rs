@@ -10,6 +10,7 @@ mod intake;
 mod lane;
 mod limits;
 mod outbox;
+mod picks;
 mod sink;
 mod store;
 mod writing;

@@ -5,15 +5,18 @@ use std::task::Waker;
 
 use super::Sink;
 use super::backlog::Backlog;
+use super::picks::{Menu, Picks};
+use super::store::Store;
 use crate::client::Client;
 use crate::clock::Moment;
 use crate::log::Profile;
 
-/// The fields that a delivery touches. They fill one cache line.
-#[repr(align(64))]
+/// The fields that a delivery touches.
 #[derive(Default)]
 pub struct Outbox {
     pub backlog: Backlog,
+    /// What follows the backlog. Only an outbox in the lane's queue has any.
+    pub picks: Picks,
     /// A backlog above this needs a closer look. One comparison thus stands for all limits.
     pub watermark_bytes: u32,
     pub turn: Turn,
@@ -22,6 +25,22 @@ pub struct Outbox {
     pub is_heavy: bool,
     /// When the oldest message that waits for a write was published.
     pub waiting_since: Option<std::num::NonZeroU64>,
+}
+
+impl Outbox {
+    #[inline]
+    pub fn unsent_bytes(&self) -> usize {
+        self.backlog.len() + self.picks.bytes()
+    }
+
+    /// Comes before anything but a complete write is done with the backlog.
+    pub fn move_picks_to_backlog(&mut self, menu: &Menu, store: &mut Store) {
+        self.picks.for_each(menu, |span| {
+            store.retain(span);
+            self.backlog.push(span);
+        });
+        self.picks.clear();
+    }
 }
 
 /// Where an outbox stands in the lane's round.

@@ -9,10 +9,14 @@ use slab::Slab;
 
 use crate::log::RUN_BYTES_MAX;
 use crate::memory::{Block, Meter};
+use crate::prefetch::prefetch_value;
 use crate::protocol::Protocol;
 use crate::protocol::frame::{self, Frame};
 
 pub const SEGMENT_BYTES: usize = 4 * RUN_BYTES_MAX;
+
+/// How far ahead of its use a span is fetched.
+const PREFETCHED_SPANS: usize = 8;
 
 /// A range of one segment. A span of messages or notices holds whole frames.
 #[derive(Clone, Copy, Debug)]
@@ -59,6 +63,11 @@ impl Span {
         (start, start.wrapping_add(self.len))
     }
 
+    #[inline]
+    pub fn starts_segment(self) -> bool {
+        self.start == 0
+    }
+
     pub fn split_at(self, len: usize) -> (Self, Self) {
         let len = len as u32;
         (Self { len, ..self }, Self { start: self.start + len, len: self.len - len, ..self })
@@ -99,14 +108,14 @@ impl Segment {
 }
 
 /// Reads many spans, most of which lie in the same segment as the one before.
-pub struct Reader<'a> {
+struct Reader<'a> {
     store: &'a Store,
     segment: Option<(u32, &'a [u8])>,
 }
 
 impl<'a> Reader<'a> {
     #[inline]
-    pub fn bytes(&mut self, span: Span) -> &'a [u8] {
+    fn bytes(&mut self, span: Span) -> &'a [u8] {
         let bytes = match self.segment {
             Some((index, bytes)) if index == span.segment => bytes,
             _ => self.segment.insert((span.segment, self.store.segments[span.segment as usize].bytes())).1,
@@ -137,8 +146,24 @@ impl Store {
         self.reader().bytes(span)
     }
 
+    /// The bytes of many spans, each fetched into the cache some time before it is given out.
     #[inline]
-    pub fn reader(&self) -> Reader<'_> {
+    pub fn pieces<'a, 's>(
+        &'a self,
+        spans: impl Iterator<Item = &'s Span> + Clone,
+    ) -> impl Iterator<Item = &'a [u8]> {
+        let (mut reader, mut scout) = (self.reader(), self.reader());
+        let mut ahead = spans.clone().skip(PREFETCHED_SPANS);
+        spans.map(move |&span| {
+            if let Some(&later) = ahead.next() {
+                prefetch_value(scout.bytes(later));
+            }
+            reader.bytes(span)
+        })
+    }
+
+    #[inline]
+    fn reader(&self) -> Reader<'_> {
         Reader { store: self, segment: None }
     }
 
@@ -184,10 +209,10 @@ impl Store {
         Span { segment: index as u32, start: 0, len: len as u32, content: Content::Messages }
     }
 
-    /// Takes `count` more references to a span.
+    /// Takes one more reference to a span.
     #[inline]
-    pub fn retain(&mut self, span: Span, count: usize) {
-        self.segments[span.segment as usize].referenced_bytes += span.len() * count;
+    pub fn retain(&mut self, span: Span) {
+        self.segments[span.segment as usize].referenced_bytes += span.len();
     }
 
     #[inline]

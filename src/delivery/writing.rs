@@ -6,7 +6,7 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use super::Port;
 use super::gather::gather;
-use super::lane::Shift;
+use super::lane::{Queued, Shift};
 use super::outbox::{Lag, Outbox, Turn};
 use crate::client::CloseReason;
 use crate::clock::Moment;
@@ -17,7 +17,7 @@ const BYTES_PER_WRITE_COST: usize = 128 * 1024;
 impl Shift<'_> {
     pub fn write_slice(&mut self, writes_left: &mut usize) {
         while *writes_left > 0
-            && let Some((index, _)) = self.lane.queue.pop_front()
+            && let Some(Queued { index, .. }) = self.lane.queue.pop_front()
         {
             let index = index as usize;
             if self.lane.outboxes[index].turn == Turn::Queued {
@@ -40,7 +40,10 @@ impl Shift<'_> {
         let (outbox, Some(connection)) = (&mut lane.outboxes[index], &lane.connections[index]) else {
             return (0, Turn::Closed);
         };
-        let parts = gather(outbox.backlog.pieces(&lane.store), &mut lane.gather_buffer);
+        lane.picked_spans.clear();
+        outbox.picks.for_each(&lane.menu, |span| lane.picked_spans.push(span));
+        let pieces = outbox.backlog.pieces(&lane.store).chain(lane.store.pieces(lane.picked_spans.iter()));
+        let parts = gather(pieces, &mut lane.gather_buffer);
         let offered: usize = parts.iter().map(|part| part.len()).sum();
         let result = match &connection.lag {
             None => connection.sink.try_write(&parts),
@@ -59,7 +62,12 @@ impl Shift<'_> {
                 return (0, Turn::Closed);
             }
         };
-        outbox.backlog.advance(sent, &mut lane.store);
+        if sent == outbox.unsent_bytes() {
+            outbox.picks.clear();
+        } else {
+            outbox.move_picks_to_backlog(&lane.menu, &mut lane.store);
+        }
+        outbox.backlog.advance(sent.min(outbox.backlog.len()), &mut lane.store);
         connection.client.bytes_delivered.add(sent);
         if connection.lag.is_some() {
             // A client that is working through its backlog is not idle.

@@ -27,7 +27,7 @@ pub struct PatternIndex {
 struct Node {
     label: Name,
     patterns: NameMap,
-    /// Each child with the first byte of its label.
+    /// Each child with the first byte of its label, and sorted by it.
     children: Vec<(u8, Arc<Node>)>,
 }
 
@@ -139,12 +139,13 @@ impl PatternIndex {
 impl Node {
     #[inline]
     fn child(&self, byte: u8) -> Option<&Self> {
-        self.position(byte).map(|at| &*self.children[at].1)
+        self.position(byte).ok().map(|at| &*self.children[at].1)
     }
 
+    /// A binary search has no branch to mispredict, which a scan has at its end.
     #[inline]
-    fn position(&self, byte: u8) -> Option<usize> {
-        self.children.iter().position(|(first, _)| *first == byte)
+    fn position(&self, byte: u8) -> Result<usize, usize> {
+        self.children.binary_search_by_key(&byte, |(first, _)| *first)
     }
 
     /// Visits each node whose key starts `bytes`, with the length of that key.
@@ -168,9 +169,9 @@ impl Node {
     /// The node for `key`, made if there is none.
     fn reach(&mut self, key: &[u8]) -> &mut Self {
         let Some(&first) = key.first() else { return self };
-        let at = self.position(first).unwrap_or_else(|| {
-            self.children.push((first, Arc::new(Self { label: key.into(), ..Self::default() })));
-            self.children.len() - 1
+        let at = self.position(first).unwrap_or_else(|at| {
+            self.children.insert(at, (first, Arc::new(Self { label: key.into(), ..Self::default() })));
+            at
         });
         let child = Arc::make_mut(&mut self.children[at].1);
         let shared = child.label.iter().zip(key).take_while(|(a, b)| a == b).count();
@@ -189,7 +190,7 @@ impl Node {
         let remaining = child.leave(&key[child.label.len()..], pattern, slot);
         match &child.children[..] {
             _ if !child.patterns.is_empty() => {}
-            [] => drop(self.children.swap_remove(at)),
+            [] => drop(self.children.remove(at)),
             [(_, only)] => {
                 *child =
                     Self { label: [&*child.label, &*only.label].concat()[..].into(), ..Self::clone(only) }

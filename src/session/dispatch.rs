@@ -35,6 +35,22 @@ struct Pipeline<'a> {
     resume_at: Option<usize>,
 }
 
+impl<'a> Pipeline<'a> {
+    /// A pipeline that outgrows its room is likely to be long, so it grows by at least this.
+    const GROWTH_MIN: usize = 64;
+
+    #[inline]
+    fn push(&mut self, row: Row, message: Message<'a>) {
+        if self.messages.len() == self.messages.capacity() {
+            self.messages.reserve(Self::GROWTH_MIN);
+            self.starts.reserve(Self::GROWTH_MIN);
+        }
+        self.row = Some(row);
+        self.starts.push(self.current_start);
+        self.messages.push(message);
+    }
+}
+
 /// Whether a request was dealt with, or must be offered again in a later turn.
 #[derive(PartialEq, Eq)]
 enum Handled {
@@ -128,9 +144,7 @@ impl Turn<'_> {
             {
                 return Handled::NotYet;
             }
-            pipeline.row = Some(row);
-            pipeline.starts.push(pipeline.current_start);
-            pipeline.messages.push(Message { kind, channel: args[1], payload: args[2] });
+            pipeline.push(row, Message { kind, channel: args[1], payload: args[2] });
             return Handled::Yes;
         }
         if self.flush(pipeline) == Handled::NotYet {

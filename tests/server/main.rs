@@ -15,6 +15,7 @@ mod model;
 mod output_limits;
 mod promises;
 mod reported_faults;
+mod rooms;
 mod signals;
 mod startup;
 mod tls;
