@@ -1,14 +1,11 @@
 //! Settings and users, from the command line of the real binary to what its clients see.
 
-#[allow(dead_code)]
-#[path = "support/peers.rs"]
-mod peers;
 mod support;
 
 use std::fs;
 use std::path::PathBuf;
 
-use support::{Client, Process, Server, fanwire};
+use support::{Client, Process, Server, fanwire, peers};
 use tempfile::TempDir;
 
 fn file(content: &str) -> (TempDir, PathBuf) {

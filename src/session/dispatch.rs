@@ -190,12 +190,13 @@ impl Turn<'_> {
                 let state = self.check_login().and_then(|()| self.check_unsubscribed(&name));
                 self.refuse(None, &state.err().unwrap_or(error));
             }
-            Some(Found::Row(row)) => {
-                if self.admit(row, args) == Handled::NotYet {
+            Some(Found::Row(row)) => match self.admit(row, args) {
+                Handled::Yes => {}
+                Handled::NotYet => {
                     self.session.reply_mode = mode;
                     return Handled::NotYet;
                 }
-            }
+            },
         }
         self.session.hold = None;
         let is_long = self.now.since(self.started) > TURN_TIME_MAX;
