@@ -2,6 +2,8 @@
 //! work after it would otherwise wait for one miss after another.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 const CACHE_LINE_BYTES: usize = 64;
 const VALUE_LINES_MAX: usize = 3;
 
@@ -25,6 +27,12 @@ pub fn prefetch_value<T: ?Sized>(value: &T) {
     for line in 0..VALUE_LINES_MAX {
         prefetch(start.wrapping_add(len.saturating_sub(1).min(line * CACHE_LINE_BYTES)));
     }
+}
+
+/// Asks for the two reference counts, which lie just before the value.
+#[inline(always)]
+pub fn prefetch_counts<T: ?Sized>(shared: &Arc<T>) {
+    prefetch(Arc::as_ptr(shared).cast::<u8>().wrapping_sub(2 * size_of::<usize>()));
 }
 
 /// Asks for the room into which a list that ends with `last` will grow.

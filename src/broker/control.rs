@@ -10,6 +10,7 @@ use std::time::Duration;
 use ahash::HashMap;
 use indexmap::IndexSet;
 use parking_lot::{Mutex, MutexGuard};
+use smallvec::SmallVec;
 
 use super::publish::{Counts, Message, PublishError};
 use super::{Hub, Output, is_reserved, off_worker, off_worker_if_many};
@@ -18,7 +19,7 @@ use crate::clock::Moment;
 use crate::delivery::LOST_CHANNEL;
 use crate::log::{Attachment, Entry, Order, Snapshot};
 use crate::memory::Charge;
-use crate::routing::{Kind, LaneSet, Name, Remaining, Routes, Slot};
+use crate::routing::{Kind, LaneSet, Name, Remaining, Routes, Slot, WARMED_LOOKUPS};
 
 /// A long change is split into entries of this many joins and leaves, and others get the lock
 /// between them. Within one entry, a part of the routes is copied only once.
@@ -33,12 +34,15 @@ const SUBSCRIPTION_BYTES: usize = 128;
 /// A worker that waits longer than this for the lock passes its other tasks on.
 const LOCK_WAIT_ON_WORKER: Duration = Duration::from_millis(2);
 
+type NameSet = IndexSet<Name, ahash::RandomState>;
+type Taken = SmallVec<[Name; 1]>;
+
 /// A connection that has a slot.
 pub struct Member {
     pub client: Arc<Client>,
     pub slot: Slot,
     /// By [`Kind`].
-    names: [IndexSet<Name, ahash::RandomState>; 3],
+    names: [NameSet; 3],
     charge: Charge,
 }
 
@@ -178,47 +182,56 @@ impl Change<'_> {
     }
 
     pub fn leave(&mut self, output: &mut Output, kind: Kind, name: &[u8]) {
-        self.remove(output.client.id, kind, |names| names.swap_take(name));
+        self.remove(output.client.id, kind, |names| names.swap_take(name).into_iter().collect());
         output.hears_of_losses &= kind != Kind::Channel || name != LOST_CHANNEL;
     }
 
     /// Ends any one subscription of this kind, and returns its name.
     pub fn leave_any(&mut self, output: &mut Output, kind: Kind) -> Option<Name> {
-        let name = self.remove(output.client.id, kind, IndexSet::pop)?;
+        let name = self.remove(output.client.id, kind, |names| names.pop().into_iter().collect()).pop()?;
         output.hears_of_losses &= kind != Kind::Channel || *name != *LOST_CHANNEL;
         Some(name)
     }
 
-    fn remove(
-        &mut self,
-        id: ClientId,
-        kind: Kind,
-        pick: impl FnOnce(&mut IndexSet<Name, ahash::RandomState>) -> Option<Name>,
-    ) -> Option<Name> {
+    /// Ends the subscriptions whose names `take` removes from the client's set, and returns those.
+    fn remove(&mut self, id: ClientId, kind: Kind, take: impl FnOnce(&mut NameSet) -> Taken) -> Taken {
         let control = &mut *self.control;
-        let member = control.members.get_mut(&id)?;
+        let Some(member) = control.members.get_mut(&id) else { return Taken::new() };
         let names = &mut member.names[kind as usize];
-        let name = pick(names)?;
+        let taken = take(names);
+        if taken.is_empty() {
+            return taken;
+        }
         if names.len() < names.capacity() / 8 {
             names.shrink_to_fit();
         }
-        member.account_for(kind, member.client.subscription_bytes.get() - name.len() - SUBSCRIPTION_BYTES);
+        let bytes: usize = taken.iter().map(|name| name.len() + SUBSCRIPTION_BYTES).sum();
+        member.account_for(kind, member.client.subscription_bytes.get() - bytes);
         let total = &self.hub.subscriptions[kind as usize];
-        total.set(total.get() - 1);
-        let remaining = Arc::make_mut(&mut control.snapshot).routes.leave(kind, &name, member.slot);
-        if remaining == Remaining::Nobody && self.hub.upstream().is_some() && !is_reserved(&name) {
-            self.vacated.push((kind, name.clone()));
+        total.set(total.get() - taken.len());
+        let routes = &mut Arc::make_mut(&mut control.snapshot).routes;
+        if taken.len() > 1 {
+            routes.warm(taken.iter().map(|name| &**name));
         }
-        self.changes += 1;
-        Some(name)
+        for name in &taken {
+            let remaining = routes.leave(kind, name, member.slot);
+            if remaining == Remaining::Nobody && self.hub.upstream().is_some() && !is_reserved(name) {
+                self.vacated.push((kind, name.clone()));
+            }
+        }
+        self.changes += taken.len();
+        taken
     }
 
     /// Ends up to `count` of a client's subscriptions, in silence.
-    pub(super) fn drop_subscriptions(&mut self, id: ClientId, count: usize) {
-        for _ in 0..count {
-            if !Kind::ALL.into_iter().any(|kind| self.remove(id, kind, IndexSet::pop).is_some()) {
-                return;
-            }
+    pub(super) fn drop_subscriptions(&mut self, id: ClientId, mut count: usize) {
+        while count > 0 {
+            // Several at a time, so that their waits for memory overlap.
+            let step = count.min(WARMED_LOOKUPS);
+            let last = |names: &mut NameSet| names.drain(names.len().saturating_sub(step)..).collect();
+            let mut dropped = Kind::ALL.into_iter().map(|kind| self.remove(id, kind, last).len());
+            let Some(dropped) = dropped.find(|&dropped| dropped > 0) else { return };
+            count -= dropped;
             if self.is_due_for_a_break() {
                 self.take_break();
             }

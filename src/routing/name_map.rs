@@ -7,7 +7,7 @@
 use std::sync::{Arc, LazyLock};
 
 use super::{Name, Remaining, Slot, Subscribers, WARMED_NAMES_MIN, Walks};
-use crate::prefetch::prefetch_value;
+use crate::prefetch::{prefetch_counts, prefetch_value};
 
 const BITS_PER_LEVEL: u32 = 4;
 const BRANCH_WIDTH: usize = 1 << BITS_PER_LEVEL;
@@ -53,6 +53,19 @@ impl Node {
             prefetch_value(&**entries);
         }
     }
+}
+
+/// The children of a branch, to be changed. A copy counts itself in each child, and those atomic
+/// steps would wait for memory one after another.
+fn unshare(children: &mut Arc<[Node; BRANCH_WIDTH]>) -> &mut [Node; BRANCH_WIDTH] {
+    if Arc::strong_count(children) > 1 {
+        children.iter().for_each(|child| match child {
+            Node::Empty => {}
+            Node::Bucket(entries) => prefetch_counts(entries),
+            Node::Branch(children) => prefetch_counts(children),
+        });
+    }
+    Arc::make_mut(children)
 }
 
 fn child_index(hash: u64, shift: u32) -> usize {
@@ -145,7 +158,7 @@ fn join(node: &mut Node, shift: u32, new: Entry, slot: Slot) -> bool {
     *node = match node {
         Node::Empty => Node::Bucket(Arc::new([new])),
         Node::Branch(children) => {
-            let child = &mut Arc::make_mut(children)[child_index(new.hash, shift)];
+            let child = &mut unshare(children)[child_index(new.hash, shift)];
             return join(child, shift + BITS_PER_LEVEL, new, slot);
         }
         Node::Bucket(entries) => {
@@ -177,7 +190,7 @@ fn leave(node: &mut Node, shift: u32, hash: u64, name: &[u8], slot: Slot) -> Rem
     let (remaining, is_empty) = match node {
         Node::Empty => unreachable!("{HELD}"),
         Node::Branch(children) => {
-            let children = Arc::make_mut(children);
+            let children = unshare(children);
             let remaining =
                 leave(&mut children[child_index(hash, shift)], shift + BITS_PER_LEVEL, hash, name, slot);
             (remaining, children.iter().all(|child| matches!(child, Node::Empty)))
