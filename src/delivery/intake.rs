@@ -24,6 +24,10 @@ const COPIED_BYTES_PER_EFFORT: usize = 64;
 /// How far ahead of its turn an outbox is fetched.
 const PREFETCHED_OUTBOXES: usize = 8;
 
+/// In a long round a run stays open for one write in this many, so that messages which trickle in
+/// share one fan-out. That delays them by the same small part of a round.
+const ROUND_WRITES_PER_OPEN_WRITE: usize = 64;
+
 /// Frames for one list that may yet be joined by more, from this entry or the next. Handing them
 /// out costs a step for each subscriber, so it is done once for as many as possible.
 pub struct OpenRun {
@@ -31,6 +35,8 @@ pub struct OpenRun {
     span: Span,
     messages: usize,
     published: Moment,
+    /// How many sockets the lane has written since.
+    pub age_in_writes: usize,
 }
 
 impl Shift<'_> {
@@ -47,7 +53,10 @@ impl Shift<'_> {
             self.lane.position = cursor.position();
             entries += 1;
         };
-        self.close_run();
+        let age_max = self.lane.queue.len() / ROUND_WRITES_PER_OPEN_WRITE;
+        if self.lane.open_run.as_ref().is_some_and(|open| open.age_in_writes >= age_max) {
+            self.close_run();
+        }
         (progress, entries)
     }
 
@@ -116,8 +125,8 @@ impl Shift<'_> {
         }
         self.close_run();
         if std::ptr::eq(run, &entry.runs[entry.runs.len() - 1]) {
-            self.lane.open_run =
-                Some(OpenRun { to: run.to.clone(), span, messages: run.messages, published: entry.created });
+            let (to, messages, published) = (run.to.clone(), run.messages, entry.created);
+            self.lane.open_run = Some(OpenRun { to, span, messages, published, age_in_writes: 0 });
         } else {
             self.hand_out(&run.to, span, run.messages, entry.created);
         }
@@ -134,7 +143,7 @@ impl Shift<'_> {
 
     #[inline]
     fn close_run(&mut self) {
-        if let Some(OpenRun { to, span, messages, published }) = self.lane.open_run.take() {
+        if let Some(OpenRun { to, span, messages, published, .. }) = self.lane.open_run.take() {
             self.hand_out(&to, span, messages, published);
         }
     }

@@ -118,11 +118,18 @@ impl Lane {
         let wanted = if entries == 0 { self.slice_writes * 2 } else { entries / ENTRIES_PER_WRITE };
         self.slice_writes = wanted.clamp(SLICE_WRITES_MIN, SLICE_WRITES_MAX);
         *writes_left = self.slice_writes.min(*writes_left);
+        if let Some(open) = &mut shift.lane.open_run {
+            open.age_in_writes += *writes_left;
+        }
         shift.write_slice(writes_left);
         shift.lane.trim_menu();
         around.log.reclaim_behind(&self.cursor);
         shift.do_chores();
-        if shift.lane.queue.is_empty() { log_progress } else { Progress::MoreToDo }
+        if shift.lane.queue.is_empty() && shift.lane.open_run.is_none() {
+            log_progress
+        } else {
+            Progress::MoreToDo
+        }
     }
 }
 
