@@ -35,7 +35,7 @@ pub struct OpenRun {
     span: Span,
     messages: usize,
     published: Moment,
-    /// How many sockets the lane has written since.
+    /// How many writes the slices since were allowed.
     pub age_in_writes: usize,
 }
 

@@ -51,6 +51,7 @@ pub fn matches_after(
             let (literal, rest) = after_star.split_at(literal_prefix(after_star).len());
             effort.spend(1 + literal.len())?;
             match rest {
+                // Most patterns end in a star, and the test spares them a call to `memcmp`.
                 [] => return Ok(literal.is_empty() || text.ends_with(literal)),
                 [b'*', ..] => {
                     let found = memchr::memmem::find(text, literal);
