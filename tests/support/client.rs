@@ -1,7 +1,7 @@
 //! A blocking client that panics on anything a test did not ask for.
 
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{Ipv4Addr, SocketAddr, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
@@ -26,6 +26,11 @@ pub struct Client {
     consumed: usize,
 }
 
+/// One of the million addresses in 127.16.0.0/12, so that it is unlikely to have a history.
+fn fresh_loopback_address() -> SocketAddr {
+    (Ipv4Addr::from_bits(0x7f10_0000 | fastrand::u32(..1 << 20)), 0).into()
+}
+
 impl Client {
     fn new(stream: Stream) -> Self {
         let client = Self { stream, received: Vec::new(), consumed: 0 };
@@ -41,6 +46,10 @@ impl Client {
             socket.set_recv_buffer_size(16 * 1024).unwrap();
             // The peer's kernel sizes its send buffer from the segment size: megabytes, on loopback.
             socket.set_tcp_mss(1200).unwrap();
+            // Linux also goes by the reordering that it remembers for a pair of addresses.
+            if cfg!(target_os = "linux") && address.is_ipv4() {
+                socket.bind(&fresh_loopback_address().into()).unwrap();
+            }
         }
         socket.connect(&address.into()).unwrap_or_else(|error| panic!("cannot reach {address}: {error}"));
         socket
