@@ -27,15 +27,12 @@
 mod access;
 mod api;
 mod broker;
+mod budget;
 pub mod cli;
 mod client;
-mod clock;
 mod commands;
 mod delivery;
 mod log;
-mod memory;
-mod os;
-mod prefetch;
 mod protocol;
 mod relay;
 mod routing;
@@ -44,7 +41,7 @@ mod session;
 mod settings;
 mod stats;
 mod sync;
-mod throttle;
+mod system;
 mod tls;
 
 pub use api::{Broker, Builder, Error, Message, Subscription};

@@ -1,8 +1,8 @@
 //! The broker's parts, each alone. They are private, so their source is compiled in here.
 
-#[allow(dead_code)]
-#[path = "../../src/prefetch.rs"]
-mod prefetch;
+#[allow(dead_code, unused_imports)]
+#[path = "../../src/budget/mod.rs"]
+mod budget;
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/protocol/mod.rs"]
 mod protocol;
@@ -12,6 +12,9 @@ mod routing;
 #[allow(dead_code, unused_imports)]
 #[path = "../../src/sync/mod.rs"]
 mod sync;
+#[allow(dead_code)]
+#[path = "../../src/system/mod.rs"]
+mod system;
 
 mod log;
 
@@ -19,9 +22,10 @@ use std::hint::black_box;
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
 
+use budget::Budget;
 use protocol::frame::{Frame, Via};
 use protocol::{Args, Parsed, Parser, RequestLimits};
-use routing::glob::{self, Effort};
+use routing::glob;
 use routing::{Kind, Name, Routes, Slot};
 
 #[global_allocator]
@@ -90,7 +94,7 @@ fn patterns(criterion: &mut Criterion) {
                 let channel = black_box(b"room.00042.x");
                 routes
                     .patterns
-                    .for_each_match(channel, &mut { Effort::UNLIMITED }, |_, _| matches += 1)
+                    .for_each_match(channel, &mut { Budget::UNLIMITED }, |_, _| matches += 1)
                     .unwrap();
                 assert_eq!(matches, 1);
             });

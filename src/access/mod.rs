@@ -22,4 +22,4 @@ pub use error::AccessError;
 pub use grant::Grant;
 pub use redis_commands::is_key_command;
 pub use user::User;
-pub use users::{UserLine, Users};
+pub use users::{UserLine, UserSources, Users};

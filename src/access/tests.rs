@@ -13,7 +13,7 @@ fn set(users: &Users, rules: &str) -> Result<Users, String> {
 }
 
 fn configured(text: &str) -> Result<Users, AccessError> {
-    Users::from_settings(&from_text(text.as_bytes()).unwrap().settings)
+    from_text(text.as_bytes()).unwrap().settings.load_users()
 }
 
 fn user(rules: &str) -> Arc<User> {
@@ -24,7 +24,7 @@ fn with_aclfile(content: &str, requirepass: &str) -> Result<Users, AccessError> 
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, content).unwrap();
     let aclfile = Some(file.path().to_owned());
-    Users::from_settings(&Settings { aclfile, requirepass: requirepass.into(), ..Settings::default() })
+    Settings { aclfile, requirepass: requirepass.into(), ..Settings::default() }.load_users()
 }
 
 #[test]

@@ -9,7 +9,7 @@ use super::grant::has_space_or_nul;
 use super::password::PasswordHash;
 use super::user::RULE_BYTES_MAX;
 use super::{AccessError, ChannelDefault, User};
-use crate::settings::{Settings, text};
+use crate::system::text;
 
 const DEFAULT_NAME: &[u8] = b"default";
 const USERS_MAX: usize = 100_000;
@@ -45,6 +45,15 @@ impl fmt::Debug for UserLine {
     }
 }
 
+/// The settings that say which users there are.
+#[derive(Clone, Copy)]
+pub struct UserSources<'a> {
+    pub lines: &'a [UserLine],
+    pub aclfile: Option<&'a Path>,
+    pub requirepass: &'a [u8],
+    pub channels: ChannelDefault,
+}
+
 /// The users at one moment. A user that a change leaves alone keeps its `Arc`.
 #[derive(Clone, Debug)]
 pub struct Users {
@@ -57,21 +66,20 @@ impl Users {
     /// Reads the `aclfile`, if there is one, so this also serves ACL LOAD.
     ///
     /// A line for `default` replaces `requirepass`, as in Redis.
-    pub fn from_settings(settings: &Settings) -> Result<Self, AccessError> {
-        let from_file = settings.aclfile.as_deref().map(read_aclfile).transpose()?.unwrap_or_default();
+    pub fn load(sources: UserSources<'_>) -> Result<Self, AccessError> {
+        let from_file = sources.aclfile.map(read_aclfile).transpose()?.unwrap_or_default();
         let mut by_name = BTreeMap::new();
-        for line in settings.users.iter().chain(&from_file) {
+        for line in sources.lines.iter().chain(&from_file) {
             let fail = |cause: String| AccessError(format!("{}: {cause}", line.place));
             check_room(by_name.len()).map_err(fail)?;
-            let user = line.build(settings.acl_pubsub_default).map_err(fail)?;
+            let user = line.build(sources.channels).map_err(fail)?;
             if by_name.insert(line.name.as_slice().into(), Arc::new(user)).is_some() {
                 return Err(fail(format!("Duplicate user '{}' found", line.name.escape_ascii())));
             }
         }
-        let implicit =
-            || Arc::new(User::unrestricted(DEFAULT_NAME).with_only_password(&settings.requirepass));
+        let implicit = || Arc::new(User::unrestricted(DEFAULT_NAME).with_only_password(sources.requirepass));
         let default = by_name.entry(DEFAULT_NAME.into()).or_insert_with(implicit).clone();
-        if !settings.requirepass.is_empty() && default.is_enabled() && default.needs_no_password() {
+        if !sources.requirepass.is_empty() && default.is_enabled() && default.needs_no_password() {
             tracing::warn!("requirepass has no effect: the rules for the user 'default' say nopass");
         }
         Ok(Self { by_name, default })

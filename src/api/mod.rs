@@ -14,7 +14,7 @@ use tokio::sync::{Notify, SetOnce};
 pub use builder::Builder;
 pub use subscription::{Message, Subscription};
 
-use crate::broker::upstream::{Outgoing, Refusal};
+use crate::broker::upstream::{Forwarded, Refusal};
 use crate::broker::{self, Hub, PublishError, is_reserved};
 use crate::routing::Kind;
 
@@ -168,7 +168,7 @@ impl Broker {
                 PublishError::TooLarge => Error::Refused(error.to_string()),
             });
         };
-        let outgoing = Outgoing::from_messages(&hub.log.snapshot().routes, &[message]);
+        let outgoing = Forwarded::from_messages(&hub.routes(), &[message]);
         let count = outgoing[0].reach.subscribers;
         let forwarding = {
             let _context = core.runtime.enter();
@@ -220,7 +220,7 @@ mod tests {
     use super::*;
     use crate::broker::Output;
     use crate::client::Origin;
-    use crate::delivery::{Sink, Written};
+    use crate::client::{Sink, Written};
 
     struct Exploding;
 

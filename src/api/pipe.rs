@@ -8,7 +8,7 @@ use bytes::BytesMut;
 use parking_lot::Mutex;
 
 use super::Error;
-use crate::delivery::{Sink, Written};
+use crate::client::{Sink, Written};
 
 const PIPE_BYTES_MAX: usize = 256 * 1024;
 

@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 use super::{Hub, Output};
 use crate::client::{Client, ClientId, CloseReason, Closure, Origin};
 use crate::delivery::Chore;
-use crate::throttle::Throttle;
+use crate::stats::Throttle;
 
 /// A departing client with more subscriptions than this waits its turn to drop them.
 const QUICK_DEPARTURE_SUBSCRIPTIONS_MAX: usize = 8;

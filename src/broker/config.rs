@@ -23,7 +23,7 @@ pub struct Config {
 impl Config {
     /// Reads the files that the settings name.
     pub fn load(settings: Settings) -> Result<Self, String> {
-        let users = Users::from_settings(&settings).map_err(|error| error.to_string())?;
+        let users = settings.load_users().map_err(|error| error.to_string())?;
         Ok(Self { tls: tls::load(&settings.tls)?, users, settings: Arc::new(settings), version: 0 })
     }
 }
@@ -97,7 +97,7 @@ impl Hub {
         let settings = self.settings();
         let certificates = self.replace_settings(&mut change, Settings::clone(&settings), true);
         let users = match settings.aclfile {
-            Some(_) => Users::from_settings(&settings).map(|users| self.replace_users(&mut change, users)),
+            Some(_) => settings.load_users().map(|users| self.replace_users(&mut change, users)),
             None => Ok(()),
         };
         self.deliver(change.finish());

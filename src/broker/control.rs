@@ -14,12 +14,12 @@ use smallvec::SmallVec;
 
 use super::publish::{Counts, Message, PublishError};
 use super::{Hub, Output, is_reserved, off_worker, off_worker_if_many};
+use crate::budget::Charge;
 use crate::client::{Client, ClientId, CloseReason};
-use crate::clock::Moment;
 use crate::delivery::LOST_CHANNEL;
-use crate::log::{Attachment, Entry, Order, Snapshot};
-use crate::memory::Charge;
+use crate::log::{Attachment, Entry, Instruction, Snapshot};
 use crate::routing::{Kind, LaneSet, Name, Remaining, Routes, Slot, WARMED_LOOKUPS};
+use crate::system::clock::Moment;
 
 /// A long change is split into entries of this many joins and leaves, and others get the lock
 /// between them. Within one entry, a part of the routes is copied only once.
@@ -173,7 +173,7 @@ impl Change<'_> {
             );
         let (slot, client) = (Slot::new(lane, index), Arc::clone(&output.client));
         let attachment = Attachment { client: Arc::clone(&client), sink: Arc::clone(&output.sink) };
-        self.entry.order(slot, Order::Attach(Mutex::new(Some(attachment))));
+        self.entry.instruct(slot, Instruction::Attach(Mutex::new(Some(attachment))));
         control.members.insert(
             client.id,
             Box::new(Member { client, slot, names: Default::default(), charge: self.hub.meter.charge(0) }),
@@ -258,7 +258,7 @@ impl Change<'_> {
     pub(super) fn detach(&mut self, output: &Output) {
         let Some(member) = self.control.members.remove(&output.client.id) else { return };
         self.control.lane_members[member.slot.lane()] -= 1;
-        self.entry.order(member.slot, Order::Detach);
+        self.entry.instruct(member.slot, Instruction::Detach);
     }
 
     /// Publishes as part of this change, as a mixed `EXEC` does.
@@ -273,8 +273,8 @@ impl Change<'_> {
 
     /// Puts the connection's replies into the entry, so that they take effect with it.
     pub fn add_replies(&mut self, output: &mut Output) {
-        if let Some((slot, order)) = output.order() {
-            self.entry.order(slot, order);
+        if let Some((slot, instruction)) = output.instruction() {
+            self.entry.instruct(slot, instruction);
             output.handed_over();
         }
     }

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use super::{Hub, off_worker_if_many};
 use crate::client::{CloseReason, Origin};
-use crate::clock::Moment;
 use crate::delivery::Chore;
+use crate::system::clock::Moment;
 
 /// Soft limits are given in seconds, so this is fine enough for them.
 const LAGGING_TICK: Duration = Duration::from_millis(100);

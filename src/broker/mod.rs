@@ -23,14 +23,14 @@ pub use off_worker::{adopt_thread, off_worker, off_worker_if_many};
 pub use output::Output;
 pub use publish::{Batch, Message, PublishError};
 
+use crate::budget::Meter;
 use crate::client::Gauge;
-use crate::clock::Moment;
 use crate::delivery::{Lanes, Surroundings};
 use crate::log::Log;
-use crate::memory::Meter;
-use crate::routing::{LANES_MAX, LaneSet};
+use crate::routing::{Kind, LANES_MAX, LaneSet, Routes};
 use crate::settings::Settings;
 use crate::stats::Stats;
+use crate::system::clock::Moment;
 use clients::Clients;
 use control::Control;
 use upstream::Upstream;
@@ -53,12 +53,12 @@ pub struct Hooks {
 pub struct Hub {
     pub log: Log,
     pub lanes: Lanes,
-    pub clients: Clients,
-    pub stats: Stats,
-    pub meter: Arc<Meter>,
-    /// By [`Kind`](crate::routing::Kind). Written under the control lock.
-    pub subscriptions: [Gauge; 3],
-    pub started: Moment,
+    clients: Clients,
+    stats: Stats,
+    meter: Arc<Meter>,
+    /// By [`Kind`]. Written under the control lock.
+    subscriptions: [Gauge; 3],
+    started: Moment,
     control: Mutex<Control>,
     control_waiters: AtomicUsize,
     config: ArcSwap<Config>,
@@ -140,6 +140,41 @@ impl Hub {
 
     pub fn settings(&self) -> Arc<Settings> {
         Arc::clone(&self.config().settings)
+    }
+
+    #[inline]
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+
+    #[inline]
+    pub fn meter(&self) -> &Arc<Meter> {
+        &self.meter
+    }
+
+    pub fn clients(&self) -> &Clients {
+        &self.clients
+    }
+
+    /// The routes in force.
+    pub fn routes(&self) -> Routes {
+        self.log.snapshot().routes.clone()
+    }
+
+    pub fn subscriptions(&self, kind: Kind) -> usize {
+        self.subscriptions[kind as usize].get()
+    }
+
+    pub fn lagging_subscribers(&self) -> usize {
+        self.lanes.lagging_subscribers()
+    }
+
+    pub fn log_bytes(&self) -> u64 {
+        self.log.backlog_bytes()
+    }
+
+    pub fn uptime(&self) -> std::time::Duration {
+        self.started.elapsed()
     }
 
     /// Forty hex digits that tell this run of this server from any other.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::client::Client;
-use crate::delivery::Sink;
-use crate::log::{Order, Profile};
+use crate::client::Sink;
+use crate::log::{Instruction, Profile};
 use crate::protocol::Replies;
 use crate::routing::Slot;
 use crate::settings::SlowPolicy;
@@ -70,10 +70,10 @@ impl Output {
     /// What the lane has yet to be given, if anything. [`Output::handed_over`] must follow once it
     /// is in the log.
     #[inline]
-    pub(super) fn order(&self) -> Option<(Slot, Order)> {
+    pub(super) fn instruction(&self) -> Option<(Slot, Instruction)> {
         let (slot, profile) = (self.slot?, self.profile());
         (!self.unsent().is_empty() || profile != self.told)
-            .then(|| (slot, Order::Reply { bytes: self.unsent().to_vec(), profile }))
+            .then(|| (slot, Instruction::Reply { bytes: self.unsent().to_vec(), profile }))
     }
 
     #[inline]

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::{Hub, Output, off_worker};
-use crate::clock::Moment;
+use crate::budget::{Budget, Exhausted};
 use crate::log::{Entry, Snapshot};
 use crate::protocol::Replies;
 use crate::protocol::frame::{Frame, Via};
-use crate::routing::glob::{Effort, Exhausted};
 use crate::routing::{Kind, LaneSet, Routes, Slot, Subscribers, WARMED_LOOKUPS};
+use crate::system::clock::Moment;
 
 /// About a millisecond of pattern matching. A batch that needs more starts again off the worker.
-pub(super) const WORKER_EFFORT: Effort = Effort::steps(300_000);
+pub(super) const WORKER_EFFORT: Budget = Budget::steps(300_000);
 
 /// The effort of one delivery to a pattern's list, beside that of copying its frame.
 const MATCH_EFFORT: usize = 16;
@@ -80,7 +80,7 @@ impl From<Exhausted> for Unrouted {
 pub fn for_each_list<'r>(
     routes: &'r Routes,
     message: &Message<'_>,
-    effort: &mut Effort,
+    effort: &mut Budget,
     mut visit: impl FnMut(Via<'r>, &'r Subscribers),
 ) -> Result<(), Exhausted> {
     if let Some(list) = routes.get(message.kind, message.channel) {
@@ -110,7 +110,7 @@ impl Routing<'_> {
         &self,
         messages: &[Message<'_>],
         entry: &mut Entry,
-        mut effort: Effort,
+        mut effort: Budget,
     ) -> Result<Counts, Unrouted> {
         if self.snapshot.is_sealed {
             return Err(Unrouted::Refused(PublishError::ShuttingDown));
@@ -159,7 +159,7 @@ impl Routing<'_> {
             self.route(messages, &mut entry, effort).map(|counts| (entry, counts))
         };
         match attempt(WORKER_EFFORT).or_else(|unrouted| match unrouted {
-            Unrouted::TooCostly => off_worker(|| attempt(Effort::UNLIMITED)),
+            Unrouted::TooCostly => off_worker(|| attempt(Budget::UNLIMITED)),
             refused => Err(refused),
         }) {
             Ok(routed) => Ok(routed),
@@ -244,8 +244,8 @@ impl Hub {
         output: &mut Output,
         counts: &[usize],
     ) -> Option<LaneSet> {
-        if let Some((slot, order)) = output.order() {
-            entry.order(slot, order);
+        if let Some((slot, instruction)) = output.instruction() {
+            entry.instruct(slot, instruction);
         }
         let lanes = self.append_counted(snapshot, entry, counts.len(), counts.iter().sum())?;
         output.handed_over();
@@ -323,9 +323,9 @@ impl Hub {
     #[must_use]
     #[inline]
     pub fn send_replies(&self, output: &mut Output, now: Moment) -> LaneSet {
-        let Some((slot, order)) = output.order() else { return LaneSet::default() };
+        let Some((slot, instruction)) = output.instruction() else { return LaneSet::default() };
         let mut entry = Entry::new(now);
-        entry.order(slot, order);
+        entry.instruct(slot, instruction);
         output.handed_over();
         self.log.append_anywhere(entry)
     }

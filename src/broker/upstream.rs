@@ -9,11 +9,11 @@ use bytes::Bytes;
 
 use super::Hub;
 use super::publish::{Message, WORKER_EFFORT, for_each_list};
+use crate::budget::Budget;
 use crate::client::CloseReason;
 use crate::delivery::LOST_CHANNEL;
 use crate::log::Frames;
 use crate::protocol::frame::{Frame, Via};
-use crate::routing::glob::Effort;
 use crate::routing::{Kind, Name, Routes};
 
 pub type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
@@ -24,7 +24,7 @@ pub struct Refusal(pub String);
 
 /// A message on its way to the upstream.
 #[derive(Clone, Debug)]
-pub struct Outgoing {
+pub struct Forwarded {
     pub kind: Kind,
     pub channel: Bytes,
     pub payload: Bytes,
@@ -39,7 +39,7 @@ pub struct Reach {
     pub names: usize,
 }
 
-impl Outgoing {
+impl Forwarded {
     /// Copies messages. Those of one `MPUBLISH` share their channel, which may be far longer than they are.
     pub fn from_messages(routes: &Routes, messages: &[Message<'_>]) -> Vec<Self> {
         let mut outgoing = Vec::with_capacity(messages.len());
@@ -65,7 +65,7 @@ fn reach(routes: &Routes, message: &Message<'_>) -> Reach {
         })
         .map(|()| reach)
     };
-    measure(WORKER_EFFORT).or_else(|_| super::off_worker(|| measure(Effort::UNLIMITED))).unwrap_or_default()
+    measure(WORKER_EFFORT).or_else(|_| super::off_worker(|| measure(Budget::UNLIMITED))).unwrap_or_default()
 }
 
 /// Keeps names subscribed at the upstream until it is dropped.
@@ -95,7 +95,7 @@ pub trait Upstream: Send + Sync {
 
     /// Gives one result for each message, once the upstream has taken them. `atomic` batches come
     /// from `EXEC` and `MPUBLISH`.
-    fn forward(&self, messages: Vec<Outgoing>, atomic: bool) -> Pending<Vec<Result<(), Refusal>>>;
+    fn forward(&self, messages: Vec<Forwarded>, atomic: bool) -> Pending<Vec<Result<(), Refusal>>>;
 
     /// Refuses later messages, and resolves once the copies of earlier ones are back and in the log.
     fn drain(&self) -> Pending<()>;
@@ -126,7 +126,7 @@ impl Hub {
         self.upstream.get().map(|upstream| &**upstream)
     }
 
-    pub fn deliver_relayed(&self, messages: &[Relayed<'_>]) {
+    pub async fn deliver_relayed(&self, messages: &[Relayed<'_>]) {
         let lanes = self.append_relayed(messages, |snapshot, entry, message| {
             let Relayed { kind, name, channel, payload } = *message;
             let Some(to) = snapshot.routes.get(kind, name).filter(|_| !super::is_reserved(channel)) else {
@@ -149,7 +149,7 @@ impl Hub {
 
     /// Messages may have been lost on the way from the upstream. Tells the subscribers that listen
     /// for that, and closes the others.
-    pub fn announce_gap(&self) {
+    pub async fn announce_gap(&self) {
         super::off_worker(|| {
             let mut change = self.begin_change();
             self.gaps.fetch_add(1, Ordering::AcqRel);
@@ -165,7 +165,7 @@ impl Hub {
     }
 
     /// Closes the subscribers of names that the upstream no longer sends.
-    pub fn close_subscribers_of(&self, names: &HashSet<(Kind, Name)>) {
+    pub async fn close_subscribers_of(&self, names: &HashSet<(Kind, Name)>) {
         super::off_worker(|| {
             let mut change = self.begin_change();
             change.close_subscribers(CloseReason::UpstreamGap, |member| {

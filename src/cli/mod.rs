@@ -9,9 +9,9 @@ use std::process::ExitCode;
 use tokio::signal::unix::{SignalKind, signal};
 
 use crate::broker::{Config, Hooks};
-use crate::os;
 use crate::server::{self, Server};
 use crate::settings::{self, Invocation, Loaded};
+use crate::system::os;
 
 /// Runs the `fanwire` program with these arguments, which do not include the program's name.
 ///

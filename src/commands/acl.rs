@@ -65,7 +65,7 @@ fn load(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
             "ERR This Redis instance is not configured to use an ACL file. Set aclfile at the start.".into(),
         );
     }
-    let users = off_worker(|| Users::from_settings(settings));
+    let users = off_worker(|| settings.load_users());
     enforce(turn, users.map_err(|error| refusal(format_args!("{error}. The users are unchanged.")))?);
     turn.replies().ok();
     Ok(())

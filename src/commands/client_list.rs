@@ -109,7 +109,7 @@ impl Class {
 }
 
 pub fn list(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
-    let registry = &turn.hub.clients;
+    let registry = turn.hub.clients();
     let clients = match &args[2..] {
         [] => registry.all(),
         [filter, class] if filter.eq_ignore_ascii_case(b"type") => {
@@ -195,7 +195,7 @@ pub fn kill(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
         true => Filter { address: Some(args[2]), includes_caller: true, ..Filter::default() },
         false => Filter::parse(turn, &args[2..])?,
     };
-    let (registry, caller) = (&turn.hub.clients, Arc::clone(turn.client()));
+    let (registry, caller) = (turn.hub.clients(), Arc::clone(turn.client()));
     let mut victims = filter.id.map_or_else(|| registry.all(), |id| Vec::from_iter(registry.get(id)));
     off_worker_if_many(victims.len() * 8, || {
         victims.retain(|client| filter.matches(client) && (filter.includes_caller || client.id != caller.id));

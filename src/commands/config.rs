@@ -4,9 +4,9 @@ use super::Action::Run;
 use super::{Command, Error, Flags, Reply};
 use crate::access::Categories as In;
 use crate::broker::{off_worker, off_worker_if_many};
-use crate::os;
-use crate::server::RESERVED_FILES;
 use crate::session::Turn;
+use crate::settings::RESERVED_FILES;
+use crate::system::os;
 
 const ADMIN: &[In] = &[In::ADMIN, In::SLOW, In::DANGEROUS];
 
@@ -70,7 +70,7 @@ fn set(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
 }
 
 fn reset_counters(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    turn.hub.stats.reset();
+    turn.hub.stats().reset();
     turn.replies().ok();
     Ok(())
 }

@@ -101,7 +101,7 @@ pub fn auth(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
 
 fn log_in(turn: &mut Turn<'_>, name: &[u8], password: &[u8]) -> Reply {
     let Some(user) = turn.users().authenticate(name, password).cloned() else {
-        turn.hub.stats.local().authentication_failures.add(1);
+        turn.hub.stats().local().authentication_failures.add(1);
         return Err("WRONGPASS invalid username-password pair or user is disabled.".into());
     };
     turn.session.set_user(user, true);

@@ -6,10 +6,10 @@ use std::time::{Duration, SystemTime};
 use super::{Reply, Row};
 use crate::broker::{Hub, off_worker_if_many};
 use crate::client::CloseReason;
-use crate::os;
 use crate::routing::Kind;
 use crate::session::Turn;
 use crate::stats::{Counter, Counters};
+use crate::system::os;
 
 /// The version of Redis whose protocol is matched.
 pub const REDIS_VERSION: &str = "8.8.0";
@@ -74,7 +74,7 @@ fn wall_clock() -> Duration {
 }
 
 fn server(hub: &Hub, fields: &mut Fields) {
-    let (settings, uptime) = (hub.settings(), hub.started.elapsed().as_secs());
+    let (settings, uptime) = (hub.settings(), hub.uptime().as_secs());
     fields.add("redis_version", REDIS_VERSION);
     fields.add("fanwire_version", env!("CARGO_PKG_VERSION"));
     fields.add("redis_mode", "standalone");
@@ -93,12 +93,12 @@ fn server(hub: &Hub, fields: &mut Fields) {
 }
 
 fn clients(hub: &Hub, fields: &mut Fields) {
-    let census = off_worker_if_many(hub.clients.count() / 16, || hub.clients.census());
+    let census = off_worker_if_many(hub.clients().count() / 16, || hub.clients().census());
     fields.add("connected_clients", census.connected);
     fields.add("maxclients", hub.settings().maxclients);
     fields.add("blocked_clients", 0);
     fields.add("pubsub_clients", census.subscribed);
-    fields.add("lagging_subscribers", hub.lanes.lagging_subscribers());
+    fields.add("lagging_subscribers", hub.lagging_subscribers());
     fields.add("client_recent_max_input_buffer", census.input_bytes_max);
     fields.add("client_recent_max_output_buffer", census.output_bytes_max);
 }
@@ -110,8 +110,8 @@ fn memory(hub: &Hub, fields: &mut Fields) {
     }
     fields.add_bytes("maxmemory", 0);
     fields.add("maxmemory_clients", hub.settings().maxmemory_clients_bytes().unwrap_or(0));
-    fields.add("mem_clients_normal", hub.meter.used_bytes());
-    fields.add("mem_log", hub.log.backlog_bytes());
+    fields.add("mem_clients_normal", hub.meter().used_bytes());
+    fields.add("mem_log", hub.log_bytes());
 }
 
 fn persistence(_: &Hub, fields: &mut Fields) {
@@ -123,11 +123,11 @@ fn persistence(_: &Hub, fields: &mut Fields) {
 }
 
 fn stats(hub: &Hub, fields: &mut Fields) {
-    let total = |counter: fn(&Counters) -> &Counter| hub.stats.total(counter);
+    let total = |counter: fn(&Counters) -> &Counter| hub.stats().total(counter);
     let closed =
-        |reason: CloseReason| hub.stats.total(|counters| &counters.connections_closed[reason as usize]);
-    let calls = Row::all().iter().map(|row| hub.stats.command_total(row.index, |counters| &counters.calls));
-    let routes = &hub.log.snapshot().routes;
+        |reason: CloseReason| hub.stats().total(|counters| &counters.connections_closed[reason as usize]);
+    let calls = Row::all().iter().map(|row| hub.stats().command_total(row.index, |counters| &counters.calls));
+    let routes = &hub.routes();
     fields.add("total_connections_received", total(|counters| &counters.connections_accepted));
     fields.add("total_commands_processed", calls.sum::<u64>());
     fields.add("total_net_input_bytes", total(|counters| &counters.bytes_in));
@@ -145,10 +145,7 @@ fn stats(hub: &Hub, fields: &mut Fields) {
     fields.add("acl_access_denied_auth", total(|counters| &counters.authentication_failures));
     fields.add("acl_access_denied_cmd", total(|counters| &counters.commands_denied));
     fields.add("acl_access_denied_channel", total(|counters| &counters.channels_denied));
-    fields.add(
-        "subscriptions",
-        Kind::ALL.iter().map(|&kind| hub.subscriptions[kind as usize].get()).sum::<usize>(),
-    );
+    fields.add("subscriptions", Kind::ALL.iter().map(|&kind| hub.subscriptions(kind)).sum::<usize>());
     fields.add("total_messages_published", total(|counters| &counters.messages_published));
     fields.add("total_deliveries", total(|counters| &counters.deliveries));
     fields.add("total_deliveries_dropped", total(|counters| &counters.deliveries_dropped));
@@ -182,11 +179,11 @@ fn upstream(hub: &Hub, fields: &mut Fields) {
 
 fn command_stats(hub: &Hub, fields: &mut Fields) {
     for row in Row::all() {
-        let calls = hub.stats.command_total(row.index, |counters| &counters.calls);
-        let rejected = hub.stats.command_total(row.index, |counters| &counters.rejected);
+        let calls = hub.stats().command_total(row.index, |counters| &counters.calls);
+        let rejected = hub.stats().command_total(row.index, |counters| &counters.rejected);
         if calls + rejected > 0 {
-            let micros = hub.stats.command_total(row.index, |counters| &counters.nanos) / 1000;
-            let failed = hub.stats.command_total(row.index, |counters| &counters.failed);
+            let micros = hub.stats().command_total(row.index, |counters| &counters.nanos) / 1000;
+            let failed = hub.stats().command_total(row.index, |counters| &counters.failed);
             let each = micros as f64 / calls.max(1) as f64;
             fields.add(
                 format_args!("cmdstat_{}", row.name),

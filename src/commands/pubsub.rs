@@ -4,8 +4,9 @@ use super::Action::Run;
 use super::{Command, Error, Reply};
 use crate::access::Categories as In;
 use crate::broker::{off_worker, off_worker_if_many};
+use crate::budget::{Budget, Exhausted};
 use crate::protocol::Replies;
-use crate::routing::glob::{self, Effort, Exhausted};
+use crate::routing::glob;
 use crate::routing::{Kind, Name, NameMap};
 use crate::session::Turn;
 
@@ -25,7 +26,7 @@ pub const SUBCOMMANDS: &[Command] = &[
 ];
 
 /// A listing that takes more than this, about a millisecond, starts again off the worker.
-const WORKER_EFFORT: Effort = Effort::steps(300_000);
+const WORKER_EFFORT: Budget = Budget::steps(300_000);
 const NAME_EFFORT: usize = 20;
 
 fn list(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
@@ -43,7 +44,7 @@ fn list(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
     answer(turn.replies(), WORKER_EFFORT)
         .or_else(|Exhausted| {
             turn.release_routes();
-            off_worker(|| answer(turn.replies(), Effort::UNLIMITED))
+            off_worker(|| answer(turn.replies(), Budget::UNLIMITED))
         })
         .map_err(|_| Error::syntax())
 }
@@ -51,7 +52,7 @@ fn list(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
 fn matching<'a>(
     map: &'a NameMap,
     pattern: Option<&[u8]>,
-    mut effort: Effort,
+    mut effort: Budget,
 ) -> Result<Vec<&'a Name>, Exhausted> {
     let mut names = Vec::new();
     map.try_for_each(&mut |name, _| {

@@ -58,7 +58,7 @@ fn publish_all(turn: &mut Turn<'_>, queue: &Queue) -> bool {
         return false;
     }
     turn.publish(&messages, Answers::Array(&groups));
-    queue.commands().for_each(|(row, _)| turn.hub.stats.local_command(row.index).calls.add(1));
+    queue.commands().for_each(|(row, _)| turn.hub.stats().local_command(row.index).calls.add(1));
     true
 }
 

@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use super::store::{Content, Span, Store, Tape};
 use super::{LOST_CHANNEL, loss_notice};
-use crate::prefetch::prefetch_after;
 use crate::protocol::frame::{self, Frame};
 use crate::protocol::{Protocol, parse_integer};
+use crate::system::prefetch::prefetch_after;
 
 /// Holds one reference to each of its spans.
 #[derive(Debug, Default)]
@@ -200,7 +200,7 @@ fn announced_losses(mut notices: &[u8]) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::Meter;
+    use crate::budget::Meter;
     use crate::protocol::frame::Via;
 
     fn message(store: &mut Store, channel: &[u8], number: usize) -> Span {

@@ -6,11 +6,11 @@ use super::lane::{Outputs, Progress, Shift};
 use super::outbox::{Connection, Outbox, Turn};
 use super::store::{Content, Span, Tape};
 use super::{UNKNOWN_LOSS, loss_notice};
-use crate::clock::Moment;
-use crate::log::{Attachment, Cursor, Entry, Frames, Order, Profile, RUN_BYTES_MAX, Run};
-use crate::prefetch::prefetch_value;
+use crate::log::{Attachment, Cursor, Entry, Frames, Instruction, Profile, RUN_BYTES_MAX, Run};
 use crate::protocol::Protocol;
 use crate::routing::Subscribers;
+use crate::system::clock::Moment;
+use crate::system::prefetch::prefetch_value;
 
 /// How far the lane reads ahead of the subscriber that has waited longest for a write. Beyond it
 /// the log fills instead, which slows the publishers.
@@ -76,12 +76,14 @@ impl Shift<'_> {
         if !entry.lanes.contains(number) {
             return true;
         }
-        for (slot, order) in entry.orders.iter().filter(|(slot, _)| first_run == 0 && slot.lane() == number) {
+        for (slot, order) in
+            entry.instructions.iter().filter(|(slot, _)| first_run == 0 && slot.lane() == number)
+        {
             self.close_run();
             match order {
-                Order::Attach(attachment) => self.attach(slot.index(), attachment.lock().take()),
-                Order::Reply { bytes, profile } => self.reply(slot.index(), bytes, *profile),
-                Order::Detach => self.detach(slot.index()),
+                Instruction::Attach(attachment) => self.attach(slot.index(), attachment.lock().take()),
+                Instruction::Reply { bytes, profile } => self.reply(slot.index(), bytes, *profile),
+                Instruction::Detach => self.detach(slot.index()),
             }
         }
         for (at, run) in entry.runs.iter().enumerate().skip(first_run) {

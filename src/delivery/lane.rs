@@ -11,8 +11,8 @@ use super::outbox::{Connection, Outbox, Turn};
 use super::picks::Menu;
 use super::store::{Span, Store};
 use super::{Chore, Mailbox, Port, Surroundings};
+use crate::budget::{Charge, Meter};
 use crate::log::Cursor;
-use crate::memory::{Charge, Meter};
 
 /// The lane looks for wasteful segments when its store has doubled and grown by this much.
 const COMPACTION_STEP_BYTES: usize = 4 * 1024 * 1024;

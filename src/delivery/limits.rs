@@ -3,8 +3,8 @@
 use super::lane::Shift;
 use super::outbox::{Connection, Turn};
 use crate::client::CloseReason;
-use crate::clock::Moment;
 use crate::settings::{OutputLimit, Settings, SlowPolicy};
+use crate::system::clock::Moment;
 
 /// While a subscriber that keeps up has this much waiting, the lane writes and takes up nothing.
 /// It is enough for a write to cost little for each byte, and a socket's buffer holds several.

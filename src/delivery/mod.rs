@@ -11,7 +11,6 @@ mod lane;
 mod limits;
 mod outbox;
 mod picks;
-mod sink;
 mod store;
 mod writing;
 
@@ -22,11 +21,9 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 
-pub use sink::{Sink, Written};
-
+use crate::budget::Meter;
 use crate::client::Gauge;
 use crate::log::{Cursor, Log};
-use crate::memory::Meter;
 use crate::protocol::frame::{Frame, Via};
 use crate::routing::LaneSet;
 use crate::settings::Settings;

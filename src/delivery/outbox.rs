@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use super::Sink;
 use super::backlog::Backlog;
 use super::picks::{Menu, Picks};
 use super::store::Store;
 use crate::client::Client;
-use crate::clock::Moment;
+use crate::client::Sink;
 use crate::log::Profile;
+use crate::system::clock::Moment;
 
 /// The fields that a delivery touches.
 #[derive(Default)]

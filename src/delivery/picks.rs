@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use super::store::{Span, Store};
-use crate::prefetch::prefetch_after;
+use crate::system::prefetch::prefetch_after;
 
 const WORD_BITS: u64 = u64::BITS as u64;
 
@@ -105,8 +105,8 @@ impl Picks {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::budget::Meter;
     use crate::delivery::store::{Content, Tape};
-    use crate::memory::Meter;
 
     #[test]
     fn picks_give_back_their_spans_at_any_density() {

@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use slab::Slab;
 
+use crate::budget::{Block, Meter};
 use crate::log::RUN_BYTES_MAX;
-use crate::memory::{Block, Meter};
-use crate::prefetch::prefetch_value;
 use crate::protocol::Protocol;
 use crate::protocol::frame::{self, Frame};
+use crate::system::prefetch::prefetch_value;
 
 pub const SEGMENT_BYTES: usize = 4 * RUN_BYTES_MAX;
 

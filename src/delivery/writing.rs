@@ -9,7 +9,7 @@ use super::gather::gather;
 use super::lane::{Queued, Shift};
 use super::outbox::{Lag, Outbox, Turn};
 use crate::client::CloseReason;
-use crate::clock::Moment;
+use crate::system::clock::Moment;
 
 /// A write of this size takes as long as a small one, so it counts as one more in a slice.
 const BYTES_PER_WRITE_COST: usize = 128 * 1024;

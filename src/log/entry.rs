@@ -6,14 +6,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use crate::budget::{Block, Meter};
 use crate::client::Client;
-use crate::clock::Moment;
-use crate::delivery::Sink;
-use crate::memory::{Block, Meter};
+use crate::client::Sink;
 use crate::protocol::Protocol;
 use crate::protocol::frame::{Frame, Via};
 use crate::routing::{LaneSet, Name, Slot, Subscribers};
 use crate::settings::SlowPolicy;
+use crate::system::clock::Moment;
 
 /// A frame of this size gets a block of its own, which the lanes share. Smaller ones are copied by
 /// each lane, so that a backlog of them is a few long ranges and keeps no entry alive.
@@ -26,9 +26,9 @@ pub const RUN_BYTES_MAX: usize = 32 * 1024;
 /// patterns, and a lane stops encoding for a subscriber that is over its limit.
 const ENCODED_BYTES_MAX: usize = 4 * 1024 * 1024;
 
-/// Orders for single connections, which come first, and then messages.
+/// Instructions for single connections, which come first, and then messages.
 pub struct Entry {
-    pub orders: Vec<(Slot, Order)>,
+    pub instructions: Vec<(Slot, Instruction)>,
     pub runs: Vec<Run>,
     /// The bytes of every [`Frames::Small`].
     pub small_frames: Vec<u8>,
@@ -39,13 +39,13 @@ pub struct Entry {
     other_bytes: usize,
 }
 
-pub enum Order {
+pub enum Instruction {
     /// Makes the lane the connection's writer. The lane takes the value out, so that no socket
     /// stays open for the sake of an entry.
     Attach(Mutex<Option<Attachment>>),
     /// Replies, and how to deliver to the connection from then on.
     Reply { bytes: Vec<u8>, profile: Profile },
-    /// The last order for a slot: write what is queued, unless the client was closed, and let go.
+    /// The last instruction for a slot: write what is queued, unless the client was closed, and let go.
     Detach,
 }
 
@@ -114,8 +114,8 @@ impl Unencoded {
 
 impl Entry {
     pub fn new(created: Moment) -> Self {
-        let (orders, runs, small_frames) = Default::default();
-        Self { orders, runs, small_frames, lanes: LaneSet::default(), created, other_bytes: 0 }
+        let (instructions, runs, small_frames) = Default::default();
+        Self { instructions, runs, small_frames, lanes: LaneSet::default(), created, other_bytes: 0 }
     }
 
     /// Makes room for `times` as much again as the entry holds, so that it is not moved as it grows.
@@ -135,14 +135,14 @@ impl Entry {
     }
 
     pub fn is_empty(&self) -> bool {
-        self.orders.is_empty() && self.runs.is_empty()
+        self.instructions.is_empty() && self.runs.is_empty()
     }
 
     /// The memory that the entry keeps alive.
     #[inline]
     pub fn bytes(&self) -> usize {
         size_of::<Self>()
-            + size_of_val(&*self.orders)
+            + size_of_val(&*self.instructions)
             + size_of_val(&*self.runs)
             + self.small_frames.len()
             + self.other_bytes
@@ -153,12 +153,12 @@ impl Entry {
         self.other_bytes += bytes;
     }
 
-    pub fn order(&mut self, slot: Slot, order: Order) {
-        if let Order::Reply { bytes, .. } = &order {
+    pub fn instruct(&mut self, slot: Slot, instruction: Instruction) {
+        if let Instruction::Reply { bytes, .. } = &instruction {
             self.other_bytes += bytes.capacity();
         }
         self.lanes.add(LaneSet::of(slot.lane()));
-        self.orders.push((slot, order));
+        self.instructions.push((slot, instruction));
     }
 
     #[inline]

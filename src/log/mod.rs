@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tokio::sync::{Mutex, Notify};
 
-pub use entry::{Attachment, Entry, Frames, Order, Profile, RUN_BYTES_MAX, Run};
+pub use entry::{Attachment, Entry, Frames, Instruction, Profile, RUN_BYTES_MAX, Run};
 
 use crate::routing::{LaneSet, Routes};
 use crate::sync::{self, Queue};

@@ -7,7 +7,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use super::heartbeat::Heartbeat;
 use super::node::Totals;
 use crate::broker::Hub;
-use crate::broker::upstream::{Outgoing, Refusal, Relayed};
+use crate::broker::upstream::{Forwarded, Refusal, Relayed};
 use crate::routing::{Kind, Name};
 
 /// The error code of a command that failed for want of a link, and may succeed later.
@@ -71,7 +71,7 @@ pub struct Change {
 pub type Done = oneshot::Sender<Result<(), Refusal>>;
 
 pub struct Publish {
-    pub messages: Vec<Outgoing>,
+    pub messages: Vec<Forwarded>,
     pub atomic: bool,
     pub receipt: Receipt,
 }
@@ -98,10 +98,10 @@ pub struct Inlet {
 }
 
 impl Inlet {
-    pub fn deliver(&self, messages: &[Relayed<'_>]) {
+    pub async fn deliver(&self, messages: &[Relayed<'_>]) {
         if !messages.is_empty() {
             self.totals.count_in(messages.len());
-            self.hub.deliver_relayed(messages);
+            self.hub.deliver_relayed(messages).await;
         }
     }
 

@@ -8,7 +8,7 @@ use arc_swap::{ArcSwap, ArcSwapOption};
 use tokio::sync::{RwLock, watch};
 
 use super::session::{Session, down};
-use crate::broker::upstream::{Hold, LinkStatus, Outgoing, Pending, Refusal, Upstream};
+use crate::broker::upstream::{Forwarded, Hold, LinkStatus, Pending, Refusal, Upstream};
 use crate::broker::{Hub, PublishError};
 use crate::routing::{Kind, Name};
 
@@ -75,7 +75,7 @@ impl Node {
         self.totals.links.fetch_add(1, Relaxed);
         self.up.store(true, Relaxed);
         if resubscribed {
-            hub.announce_gap();
+            hub.announce_gap().await;
         }
         *open = Some(session.clone());
         self.end_starting();
@@ -87,7 +87,7 @@ impl Node {
         self.up.store(false, Relaxed);
         self.current.store(None);
         if was_up {
-            hub.announce_gap();
+            hub.announce_gap().await;
         }
         was_up
     }
@@ -113,7 +113,7 @@ impl Node {
 
     async fn publish(
         &self,
-        messages: Vec<Outgoing>,
+        messages: Vec<Forwarded>,
         atomic: bool,
     ) -> Result<Vec<Result<(), Refusal>>, Refusal> {
         let (session, _) = self.session().await?;
@@ -140,7 +140,7 @@ impl Upstream for Arc<Node> {
         })
     }
 
-    fn forward(&self, messages: Vec<Outgoing>, atomic: bool) -> Pending<Vec<Result<(), Refusal>>> {
+    fn forward(&self, messages: Vec<Forwarded>, atomic: bool) -> Pending<Vec<Result<(), Refusal>>> {
         let node = self.clone();
         let count = messages.len();
         Box::pin(async move {

@@ -8,7 +8,7 @@ use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 
 use super::interest::{Interest, Key, Leftover};
 use super::link::{DOWN, Publish, Receipt};
-use crate::broker::upstream::{Outgoing, Refusal};
+use crate::broker::upstream::{Forwarded, Refusal};
 
 /// Publishers wait while this much is on its way to the upstream and back. It fills a 10 Gbit/s link with a
 /// round trip of over a millisecond, and several copies of it fit in an upstream's default backlog.
@@ -63,7 +63,7 @@ impl Session {
     /// An error here is for all the messages.
     pub async fn publish(
         &self,
-        messages: Vec<Outgoing>,
+        messages: Vec<Forwarded>,
         atomic: bool,
     ) -> Result<Vec<Result<(), Refusal>>, Refusal> {
         let bytes: usize = messages.iter().map(weight_of_copies).fold(0, usize::saturating_add);
@@ -112,12 +112,12 @@ impl Drop for Held {
 }
 
 /// The bytes that a message takes in a queue, here or in the upstream.
-pub fn weight(message: &Outgoing) -> usize {
+pub fn weight(message: &Forwarded) -> usize {
     message.channel.len() + message.payload.len() + MESSAGE_OVERHEAD_BYTES
 }
 
 /// The bytes that a message adds to this node's backlog at the upstream, and at least its own.
-pub fn weight_of_copies(message: &Outgoing) -> usize {
+pub fn weight_of_copies(message: &Forwarded) -> usize {
     weight(message).saturating_mul(message.reach.names.max(1))
 }
 

@@ -156,7 +156,7 @@ async fn restore(
     drop(held);
     if !forbidden.is_empty() {
         // They would wait for ever on a name that brings nothing.
-        hub.close_subscribers_of(&forbidden);
+        hub.close_subscribers_of(&forbidden).await;
         tracing::warn!(
             names = forbidden.len(),
             reason,

@@ -3,32 +3,11 @@
 //! The matcher never recurses and only ever returns to the latest star, so it takes at most
 //! pattern length × text length steps, and linear time when only literals stand between the stars.
 
-/// The steps that matching may still take. It lets a caller notice costly patterns and start again
-/// on a thread where they stall nobody.
-#[derive(Debug)]
-pub struct Effort(u64);
-
-/// The [`Effort`] ran out before there was an answer.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Exhausted;
-
-impl Effort {
-    pub const UNLIMITED: Self = Self(u64::MAX);
-
-    pub const fn steps(steps: u64) -> Self {
-        Self(steps)
-    }
-
-    #[inline]
-    pub fn spend(&mut self, steps: usize) -> Result<(), Exhausted> {
-        self.0 = self.0.checked_sub(steps as u64).ok_or(Exhausted)?;
-        Ok(())
-    }
-}
+use crate::budget::{Budget, Exhausted};
 
 /// Whether `pattern` matches all of `text`. As in Redis, only the empty pattern matches empty text.
 pub fn matches(pattern: &[u8], text: &[u8]) -> bool {
-    matches_after(0, pattern, text, &mut { Effort::UNLIMITED }) == Ok(true)
+    matches_after(0, pattern, text, &mut { Budget::UNLIMITED }) == Ok(true)
 }
 
 /// [`matches()`] for a pattern whose first `known` bytes are literal and equal to the text's.
@@ -37,9 +16,9 @@ pub fn matches_after(
     known: usize,
     pattern: &[u8],
     text: &[u8],
-    effort: &mut Effort,
+    budget: &mut Budget,
 ) -> Result<bool, Exhausted> {
-    effort.spend(1)?;
+    budget.spend(1)?;
     if text.is_empty() {
         return Ok(pattern.is_empty());
     }
@@ -49,13 +28,13 @@ pub fn matches_after(
     loop {
         if let [b'*', after_star @ ..] = pattern {
             let (literal, rest) = after_star.split_at(literal_prefix(after_star).len());
-            effort.spend(1 + literal.len())?;
+            budget.spend(1 + literal.len())?;
             match rest {
                 // Most patterns end in a star, and the test spares them a call to `memcmp`.
                 [] => return Ok(literal.is_empty() || text.ends_with(literal)),
                 [b'*', ..] => {
                     let found = memchr::memmem::find(text, literal);
-                    effort.spend(found.unwrap_or(text.len()))?;
+                    budget.spend(found.unwrap_or(text.len()))?;
                     let Some(start) = found else { return Ok(false) };
                     (pattern, text) = (rest, &text[start + literal.len()..]);
                 }
@@ -69,7 +48,7 @@ pub fn matches_after(
         // Every token but a star takes one byte, so a later start could only run out sooner.
         let Some((&byte, text_rest)) = text.split_first() else { return Ok(pattern.is_empty()) };
         let (accepted, token_len) = read_token(pattern, byte);
-        effort.spend(1 + token_len)?;
+        budget.spend(1 + token_len)?;
         if accepted {
             (pattern, text) = (&pattern[token_len..], text_rest);
         } else if let Some((after_star, [_, later @ ..])) = retry {
@@ -189,12 +168,12 @@ mod tests {
     #[test]
     fn many_stars_take_linear_effort() {
         let (pattern, text) = ([b"a*".repeat(10_000), b"b".to_vec()].concat(), vec![b'a'; 20_000]);
-        assert_eq!(matches_after(0, &pattern, &text, &mut Effort::steps(100_000)), Ok(false));
+        assert_eq!(matches_after(0, &pattern, &text, &mut Budget::steps(100_000)), Ok(false));
     }
 
     #[test]
     fn a_costly_pattern_exhausts_its_effort() {
         let (pattern, text) = ([&b"*"[..], &[b'?'; 1000], b"b*"].concat(), vec![b'a'; 20_000]);
-        assert_eq!(matches_after(0, &pattern, &text, &mut Effort::steps(100_000)), Err(Exhausted));
+        assert_eq!(matches_after(0, &pattern, &text, &mut Budget::steps(100_000)), Err(Exhausted));
     }
 }

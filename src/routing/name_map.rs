@@ -7,7 +7,7 @@
 use std::sync::{Arc, LazyLock};
 
 use super::{Name, Remaining, Slot, Subscribers, WARMED_NAMES_MIN, Walks};
-use crate::prefetch::{prefetch_counts, prefetch_value};
+use crate::system::prefetch::{prefetch_counts, prefetch_value};
 
 const BITS_PER_LEVEL: u32 = 4;
 const BRANCH_WIDTH: usize = 1 << BITS_PER_LEVEL;

@@ -7,9 +7,10 @@
 
 use std::sync::Arc;
 
-use super::glob::{self, Effort, Exhausted};
+use super::glob;
 use super::{Name, NameMap, Remaining, Slot, Subscribers, WARMED_NAMES_MIN, Walks};
-use crate::prefetch::prefetch_value;
+use crate::budget::{Budget, Exhausted};
+use crate::system::prefetch::prefetch_value;
 
 /// Only this much of a prefix or suffix is indexed. It bounds the depth of the tries.
 const KEY_BYTES_MAX: usize = 256;
@@ -114,7 +115,7 @@ impl PatternIndex {
     pub fn for_each_match<'a>(
         &'a self,
         channel: &[u8],
-        effort: &mut Effort,
+        budget: &mut Budget,
         mut visit: impl FnMut(&'a Name, &'a Subscribers),
     ) -> Result<(), Exhausted> {
         if self.len == 0 {
@@ -125,7 +126,7 @@ impl PatternIndex {
                 return Ok(());
             }
             node.patterns.try_for_each(&mut |pattern, subscribers| {
-                if glob::matches_after(known, pattern, channel, effort)? {
+                if glob::matches_after(known, pattern, channel, budget)? {
                     visit(pattern, subscribers);
                 }
                 Ok(())
@@ -239,7 +240,7 @@ mod tests {
                 let channel = word(&mut random, b"aaaabbb*\\");
                 let mut found = Vec::new();
                 index
-                    .for_each_match(&channel, &mut { Effort::UNLIMITED }, |name, _| found.push(name.to_vec()))
+                    .for_each_match(&channel, &mut { Budget::UNLIMITED }, |name, _| found.push(name.to_vec()))
                     .unwrap();
                 found.sort();
                 assert!(
@@ -264,6 +265,6 @@ mod tests {
         for pattern in (0..1000).flat_map(|n| [format!("tenant:{n}:*"), format!("*:{n}:end")]) {
             index.join(&pattern.as_bytes().into(), Slot::new(0, 0));
         }
-        assert_eq!(index.for_each_match(b"tenant:x:end", &mut Effort::steps(0), |_, _| panic!()), Ok(()));
+        assert_eq!(index.for_each_match(b"tenant:x:end", &mut Budget::steps(0), |_, _| panic!()), Ok(()));
     }
 }

@@ -12,11 +12,11 @@ use tokio::time::{Sleep, sleep};
 use super::input::Input;
 use super::socket::Socket;
 use crate::broker::{Hub, Output};
+use crate::budget::Charge;
+use crate::client::Sink;
 use crate::client::{Client, CloseReason};
-use crate::clock::Moment;
-use crate::delivery::Sink;
-use crate::memory::Charge;
 use crate::session::{Next, Session};
+use crate::system::clock::Moment;
 
 /// After a read of this size more is likely to be there, and other tasks go first.
 const BUSY_READ_BYTES: usize = 32 * 1024;
@@ -61,7 +61,7 @@ pub fn spawn(hub: &Arc<Hub>, socket: Socket, client: Arc<Client>) {
         used_log: false,
         handshake_deadline: has_deadline.then(|| Box::pin(sleep(timeout))),
         above_soft_limit: None,
-        charge: hub.meter.charge(0),
+        charge: hub.meter().charge(0),
     });
     hub.spawn(move |hub| async move {
         let reason = connection.serve().await;
@@ -171,7 +171,7 @@ impl Connection {
             Poll::Ready(Ok(true)) => {
                 let received = self.input.unhandled().len() - before;
                 self.client().activity.bytes_in.add(received);
-                let counters = self.hub.stats.local();
+                let counters = self.hub.stats().local();
                 counters.reads.add(1);
                 counters.bytes_in.add(received);
                 return Poll::Ready(Ok(received));
@@ -191,7 +191,7 @@ impl Connection {
     fn log_read_error(&self, error: &std::io::Error) {
         // A port check that connects and resets is not worth a warning.
         let is_refused_handshake = error.kind() == ErrorKind::Other && self.socket.is_handshaking();
-        match is_refused_handshake.then(|| self.hub.clients.handshake_log.admit()).flatten() {
+        match is_refused_handshake.then(|| self.hub.clients().handshake_log.admit()).flatten() {
             Some(unlogged) => {
                 tracing::warn!(client = %self.client(), %error, unlogged, "TLS handshake failed")
             }
@@ -222,7 +222,7 @@ impl Connection {
                 Err(_) => return Poll::Ready(Err(CloseReason::Broken)),
             };
             output.mark_sent(written.bytes);
-            let counters = self.hub.stats.local();
+            let counters = self.hub.stats().local();
             counters.writes.add(1);
             counters.bytes_out.add(written.bytes);
             if output.unsent().is_empty() && !written.needs_flush {

@@ -79,7 +79,7 @@ fn respond(hub: &Hub, method: &str, target: &str) -> String {
         }
         "/metrics" => response(
             "200 OK",
-            &off_worker_if_many(hub.clients.count() / 16, || metrics::render(hub)),
+            &off_worker_if_many(hub.clients().count() / 16, || metrics::render(hub)),
             has_body,
         ),
         "/healthz" | "/readyz" if hub.failure().is_some() => unavailable("failed\n"),

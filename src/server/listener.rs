@@ -19,7 +19,7 @@ use super::refusal::{self, Refusal};
 use crate::broker::Hub;
 use crate::client::Origin;
 use crate::settings::{BindAddress, Settings};
-use crate::throttle::Throttle;
+use crate::stats::Throttle;
 
 /// The pause after `accept` fails. Without descriptors it would fail again at once.
 pub const ACCEPT_RETRY: Duration = Duration::from_millis(100);
@@ -118,7 +118,7 @@ impl Listener {
             ));
         }
         let register = |(socket, transport)| {
-            let socket = crate::os::watch(socket, Interest::READABLE)
+            let socket = crate::system::os::watch(socket, Interest::READABLE)
                 .map_err(|error| format!("cannot listen: {error}"))?;
             Ok(Self { socket, transport })
         };
@@ -153,7 +153,7 @@ impl Listener {
                 }
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
-                    hub.stats.local().accept_errors.add(1);
+                    hub.stats().local().accept_errors.add(1);
                     if let Some(unlogged) = failures.admit() {
                         tracing::warn!(%error, unlogged, "cannot accept connections for now");
                     }

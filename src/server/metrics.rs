@@ -5,9 +5,9 @@ use std::fmt::{Display, Write};
 use crate::broker::Hub;
 use crate::client::CloseReason;
 use crate::commands::Row;
-use crate::os;
 use crate::routing::Kind;
 use crate::stats::{Counter, Counters, LATENCY_BOUNDS_MICROS};
+use crate::system::os;
 
 type Total = (&'static str, &'static str, fn(&Counters) -> &Counter);
 
@@ -82,19 +82,19 @@ pub fn render(hub: &Hub) -> String {
 }
 
 fn add_state(page: &mut Page, hub: &Hub) {
-    let (census, routes) = (hub.clients.census(), &hub.log.snapshot().routes);
+    let (census, routes) = (hub.clients().census(), &hub.routes());
     let kinds = ["channel", "pattern", "shard"];
     page.labelled("build_info", "Always 1.", "version", [(env!("CARGO_PKG_VERSION"), 1)]);
-    page.single("uptime_seconds", "Time since the start.", hub.started.elapsed().as_secs());
+    page.single("uptime_seconds", "Time since the start.", hub.uptime().as_secs());
     page.single("connections", "Open connections.", census.connected);
     page.single("connections_limit", "The maxclients setting.", hub.settings().maxclients);
     page.single("subscribers", "Connections that have subscriptions.", census.subscribed);
     page.single(
         "lagging_subscribers",
         "Subscribers whose sockets do not keep up.",
-        hub.lanes.lagging_subscribers(),
+        hub.lagging_subscribers(),
     );
-    let subscriptions = Kind::ALL.map(|kind| hub.subscriptions[kind as usize].get());
+    let subscriptions = Kind::ALL.map(|kind| hub.subscriptions(kind));
     page.labelled(
         "subscriptions",
         "Subscriptions of all clients.",
@@ -118,11 +118,11 @@ fn add_state(page: &mut Page, hub: &Hub) {
         "The most that one client has yet to be sent.",
         census.output_bytes_max,
     );
-    page.single("log_bytes", "Log entries that are still held.", hub.log.backlog_bytes());
+    page.single("log_bytes", "Log entries that are still held.", hub.log_bytes());
     page.single(
         "client_memory_bytes",
         "All client buffers, with shared bytes counted once.",
-        hub.meter.used_bytes(),
+        hub.meter().used_bytes(),
     );
     let limit = hub.settings().maxmemory_clients_bytes().unwrap_or(0);
     page.single("client_memory_limit_bytes", "The maxmemory-clients setting, or 0.", limit);
@@ -135,9 +135,9 @@ fn add_state(page: &mut Page, hub: &Hub) {
 
 fn add_totals(page: &mut Page, hub: &Hub) {
     for (name, help, counter) in TOTALS {
-        page.single(name, help, hub.stats.total(counter));
+        page.single(name, help, hub.stats().total(counter));
     }
-    let dropped = [("drop_oldest", hub.stats.total(|counters| &counters.deliveries_dropped))];
+    let dropped = [("drop_oldest", hub.stats().total(|counters| &counters.deliveries_dropped))];
     page.labelled(
         "deliveries_dropped_total",
         "Queued messages removed from a connection that stayed open.",
@@ -145,11 +145,11 @@ fn add_totals(page: &mut Page, hub: &Hub) {
         dropped,
     );
     let closed = CloseReason::ALL
-        .map(|reason| (reason.label(), hub.stats.total(|c| &c.connections_closed[reason as usize])));
+        .map(|reason| (reason.label(), hub.stats().total(|c| &c.connections_closed[reason as usize])));
     page.labelled("connections_closed_total", "Connections that ended.", "reason", closed);
     let calls = Row::all()
         .iter()
-        .map(|row| (row.name, hub.stats.command_total(row.index, |counters| &counters.calls)));
+        .map(|row| (row.name, hub.stats().command_total(row.index, |counters| &counters.calls)));
     page.labelled("commands_total", "Commands that ran.", "command", calls);
 }
 
@@ -161,12 +161,12 @@ fn add_latency(page: &mut Page, hub: &Hub) {
         .chain(["+Inf".to_owned()]);
     let mut count = 0;
     for (bucket, bound) in bounds.enumerate() {
-        count += hub.stats.total(|counters| &counters.latency_buckets[bucket]);
+        count += hub.stats().total(|counters| &counters.latency_buckets[bucket]);
         page.sample(format_args!("{LATENCY}_bucket{{le=\"{bound}\"}}"), count);
     }
     page.sample(
         format_args!("{LATENCY}_sum"),
-        hub.stats.total(|counters| &counters.latency_nanos) as f64 / 1e9,
+        hub.stats().total(|counters| &counters.latency_nanos) as f64 / 1e9,
     );
     page.sample(format_args!("{LATENCY}_count"), count);
 }

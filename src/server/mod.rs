@@ -15,12 +15,12 @@ use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
 use crate::broker::{Config, Hooks, Hub};
-use crate::os;
-use crate::settings::Settings;
+use crate::settings::{RESERVED_FILES, Settings};
+use crate::system::os;
 use listener::Listener;
 
-/// Descriptors that clients cannot have: listeners, the runtime, files, refusals and scrapes.
-pub const RESERVED_FILES: usize = 16 + refusal::PATIENT_REFUSALS_MAX + http::CONNECTIONS_MAX;
+// The other half is for listeners, the runtime and files.
+const _: () = assert!(refusal::PATIENT_REFUSALS_MAX + http::CONNECTIONS_MAX <= RESERVED_FILES / 2);
 
 /// Threads that take over while workers run something long. Beyond them, such work queues up.
 const SPARE_THREADS_MAX: usize = 256;
@@ -86,8 +86,8 @@ impl Server {
             let _ = tokio::time::timeout_at(deadline, upstream.drain()).await;
         }
         self.hub.begin_shutdown();
-        let _ = tokio::time::timeout_at(deadline, self.hub.clients.emptied()).await;
-        self.hub.clients.count()
+        let _ = tokio::time::timeout_at(deadline, self.hub.clients().emptied()).await;
+        self.hub.clients().count()
     }
 }
 

@@ -8,7 +8,7 @@ use tokio::sync::Semaphore;
 
 use super::socket::Socket;
 use crate::broker::Hub;
-use crate::delivery::Sink;
+use crate::client::Sink;
 
 /// Refused connections that are kept open until they have heard. Others get one write and a close.
 pub const PATIENT_REFUSALS_MAX: usize = 8;
@@ -37,7 +37,7 @@ impl Refusal {
 }
 
 pub fn spawn(hub: &Arc<Hub>, socket: Socket, refusal: Refusal) {
-    hub.stats.local().connections_refused.add(1);
+    hub.stats().local().connections_refused.add(1);
     let tell = move |socket: &Socket| drop(socket.try_write(&[IoSlice::new(refusal.reply().as_bytes())]));
     let Ok(permit) = PATIENT_REFUSALS.try_acquire() else { return tell(&socket) };
     hub.spawn(move |_| async move {

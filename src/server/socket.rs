@@ -16,8 +16,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::input::Input;
-use crate::delivery::{Sink, Written};
-use crate::os;
+use crate::client::{Sink, Written};
+use crate::system::os;
 
 /// A host program may not ignore `SIGPIPE`. Elsewhere the standard library sets a socket option.
 #[cfg(target_os = "linux")]

@@ -113,7 +113,7 @@ impl Turn<'_> {
 
     #[cold]
     pub(super) fn count_denial(&self, row: Row, args: &[&[u8]], error: &Error) {
-        let counters = self.hub.stats.local();
+        let counters = self.hub.stats().local();
         match error.0.starts_with(b"NOPERM").then(|| self.permit(row, args)) {
             Some(Err(Denial::Command)) => counters.commands_denied.add(1),
             Some(Err(Denial::Channel)) => counters.channels_denied.add(1),

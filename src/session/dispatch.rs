@@ -8,9 +8,9 @@ use super::turn::{Answers, Turn};
 use super::{Next, Progress, ReplyMode};
 use crate::broker::Message;
 use crate::client::CloseReason;
-use crate::clock::Moment;
 use crate::commands::{self, Action, Error, Flags, Found, Row};
 use crate::protocol::{Args, Parsed, RequestLimits};
+use crate::system::clock::Moment;
 
 /// A turn ends after this long, or with this many bytes of replies, so that others get the worker
 /// and the replies get written.
@@ -278,16 +278,16 @@ impl Turn<'_> {
 
     pub fn reject(&mut self, row: Option<Row>, error: &Error) {
         if let Some(row) = row {
-            self.hub.stats.local_command(row.index).rejected.add(1);
+            self.hub.stats().local_command(row.index).rejected.add(1);
         }
-        self.hub.stats.local().error_replies.add(1);
+        self.hub.stats().local().error_replies.add(1);
         self.replies().error(&error.0);
     }
 
     /// Runs a command that has passed the checks.
     pub fn call(&mut self, row: Row, args: &[&[u8]]) {
         if let Err(error) = row.run(self, args) {
-            self.hub.stats.local_command(row.index).failed.add(1);
+            self.hub.stats().local_command(row.index).failed.add(1);
             self.reject(None, &error);
         }
         self.count_calls(row, 1);
@@ -296,7 +296,7 @@ impl Turn<'_> {
     #[inline]
     fn count_calls(&mut self, row: Row, calls: usize) {
         let before = std::mem::replace(&mut self.now, Moment::now());
-        let counters = self.hub.stats.local_command(row.index);
+        let counters = self.hub.stats().local_command(row.index);
         counters.calls.add(calls);
         self.client().activity.commands.add(calls);
         counters.nanos.add_nanos(self.now.since(before));

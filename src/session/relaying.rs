@@ -6,7 +6,7 @@
 
 use super::turn::{Answers, Turn};
 use super::{Next, Session};
-use crate::broker::upstream::{Hold, Outgoing, Pending, Refusal};
+use crate::broker::upstream::{Forwarded, Hold, Pending, Refusal};
 use crate::broker::{Batch, Message, is_reserved};
 use crate::client::CloseReason;
 use crate::commands::{Action, Error, Row};
@@ -21,7 +21,7 @@ enum Wait {
 }
 
 pub(super) struct Forwarding {
-    messages: Vec<Outgoing>,
+    messages: Vec<Forwarded>,
     batch: Batch,
     answers: KeptAnswers,
 }
@@ -70,7 +70,7 @@ impl KeptAnswers {
 impl Turn<'_> {
     /// Sets messages aside for the upstream, and answers them with this server's counts.
     pub(super) fn forward(&mut self, messages: &[Message<'_>], answers: Answers<'_>, batch: Batch) {
-        let outgoing = Outgoing::from_messages(&self.routes(), messages);
+        let outgoing = Forwarded::from_messages(&self.routes(), messages);
         let counts: Vec<_> = outgoing.iter().map(|message| message.reach.subscribers).collect();
         let is_in_exec = self.is_in_exec();
         let replies = &mut self.session.output.replies;

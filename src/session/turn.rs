@@ -10,10 +10,10 @@ use crate::access::Users;
 use crate::broker::upstream::Hold;
 use crate::broker::{Batch, Change, Config, Hub, Message, Output, PublishError};
 use crate::client::{Client, CloseReason};
-use crate::clock::Moment;
 use crate::protocol::Replies;
 use crate::routing::{LaneSet, Routes};
 use crate::settings::Settings;
+use crate::system::clock::Moment;
 
 pub struct Turn<'a> {
     pub hub: &'a Hub,
@@ -137,9 +137,7 @@ impl<'a> Turn<'a> {
 
     /// The routes as this connection's commands have left them.
     pub fn routes(&self) -> Routes {
-        self.change
-            .as_ref()
-            .map_or_else(|| self.hub.log.snapshot().routes.clone(), |change| change.routes().clone())
+        self.change.as_ref().map_or_else(|| self.hub.routes(), |change| change.routes().clone())
     }
 
     /// The routes for a reply that describes them. A subscriber's reply takes its place among its

@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Settings, SettingsError, redis_directives, table, text, values};
+use super::{Settings, SettingsError, redis_directives, table, values};
 use crate::protocol::split_words;
+use crate::system::text;
 
 /// Deeper than any real layout. A file that includes itself ends here.
 const INCLUDE_DEPTH_MAX: usize = 16;

@@ -11,7 +11,6 @@ mod redis_directives;
 mod row;
 mod runtime;
 mod table;
-pub mod text;
 mod types;
 mod values;
 
@@ -31,10 +30,13 @@ pub use loader::Loaded;
 pub use loader::from_text;
 pub use types::*;
 
-use crate::access::{ChannelDefault, UserLine};
+use crate::access::{AccessError, ChannelDefault, UserLine, UserSources, Users};
 
 const MB: usize = 1 << 20;
 const WORKERS_MAX: usize = 1024;
+
+/// Descriptors that `maxclients` must leave free: listeners, the runtime, files, refusals and scrapes.
+pub const RESERVED_FILES: usize = 32;
 
 /// A refused setting. The text gives the place and the cause, and never a password.
 #[derive(Debug, thiserror::Error)]
@@ -134,6 +136,16 @@ impl Settings {
             MemoryCap::Percent(percent) => memory::available_bytes()? / 100 * usize::from(percent),
         };
         (bytes > 0).then_some(bytes)
+    }
+
+    /// The users that these settings describe. It reads the `aclfile`, if there is one.
+    pub fn load_users(&self) -> Result<Users, AccessError> {
+        Users::load(UserSources {
+            lines: &self.users,
+            aclfile: self.aclfile.as_deref(),
+            requirepass: &self.requirepass,
+            channels: self.acl_pubsub_default,
+        })
     }
 
     /// Sets one setting, as the flag `--name value` would.

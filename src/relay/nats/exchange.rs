@@ -16,7 +16,7 @@ use super::client::{Connection, Errors};
 use super::funnel::Tap;
 use super::subject::Subjects;
 use super::subscriptions::{Delivery, Subscriptions};
-use crate::broker::upstream::{Outgoing, Refusal};
+use crate::broker::upstream::{Forwarded, Refusal};
 use crate::relay::heartbeat;
 use crate::relay::interest::Key;
 use crate::relay::link::{
@@ -128,7 +128,7 @@ impl Exchange {
 
     async fn publish(&mut self, Publish { messages, atomic, receipt }: Publish) -> Result<Sent, String> {
         let client = &self.connection.client;
-        let check = |message: &Outgoing| {
+        let check = |message: &Forwarded| {
             check_size("message", message.payload.len(), client.max_payload())?;
             self.subscriptions.subjects.subject(message.kind, &message.channel)
         };

@@ -115,7 +115,7 @@ impl Link for NatsLink {
             inlet.heartbeat.inbound.beat();
             inlet.heartbeat.outbound.beat();
             for deliveries in batch.deliveries.chunks(DELIVERIES_PER_CALL_MAX) {
-                inlet.deliver(&deliveries.iter().map(Delivery::as_relayed).collect::<Vec<_>>());
+                inlet.deliver(&deliveries.iter().map(Delivery::as_relayed).collect::<Vec<_>>()).await;
                 inlet.wait_for_room().await;
             }
             for (done, result) in batch.changes {

@@ -6,7 +6,7 @@ use redis::aio::MultiplexedConnection;
 use redis::{Value, from_redis_value_ref};
 
 use super::dial::{error_text, send};
-use crate::broker::upstream::{Outgoing, Refusal};
+use crate::broker::upstream::{Forwarded, Refusal};
 use crate::relay::link::{check_size, printable, refused};
 use crate::relay::session::{weight, weight_of_copies};
 use crate::routing::Kind;
@@ -74,14 +74,14 @@ impl Profile {
         check_size("name", name.len(), self.string_bytes_max.min(self.burst_bytes_max))
     }
 
-    pub fn check_message(&self, message: &Outgoing) -> Result<(), Refusal> {
+    pub fn check_message(&self, message: &Forwarded) -> Result<(), Refusal> {
         self.check_name(message.kind, &message.channel)?;
         check_size("message", message.payload.len(), self.string_bytes_max)?;
         check_size("message", weight(message), self.burst_bytes_max)?;
         check_size("message, with a copy for each pattern,", weight_of_copies(message), self.burst_bytes_max)
     }
 
-    pub fn check_transaction(&self, messages: &[Outgoing]) -> Result<(), Refusal> {
+    pub fn check_transaction(&self, messages: &[Forwarded]) -> Result<(), Refusal> {
         messages.iter().try_for_each(|message| self.check_message(message))?;
         check_size("batch", messages.iter().map(weight_of_copies).sum(), self.burst_bytes_max)?;
         self.transaction_refusal.clone().map_or(Ok(()), Err)

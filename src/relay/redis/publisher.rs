@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use super::dial::{Commands, error_text, send};
 use super::echoes::Echoes;
 use super::profile::{Profile, own_link_is_up};
-use crate::broker::upstream::{Outgoing, Refusal};
+use crate::broker::upstream::{Forwarded, Refusal};
 use crate::relay::heartbeat::{self, Pulse};
 use crate::relay::link::{Publish, Receipt, refused};
 use crate::routing::Kind;
@@ -73,7 +73,7 @@ fn encode(publish: Publish, profile: &Profile, pipeline: &mut Pipeline) -> Optio
     if in_transaction {
         pipeline.cmd("MULTI");
     }
-    for (Outgoing { kind, channel, payload, .. }, _) in
+    for (Forwarded { kind, channel, payload, .. }, _) in
         messages.iter().zip(&results).filter(|(_, ok)| ok.is_ok())
     {
         pipeline

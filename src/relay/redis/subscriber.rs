@@ -112,7 +112,7 @@ async fn read(
             && let Some(Ok(1..)) = reader.read_buf(&mut buffer).now_or_never()
         {}
         inlet.heartbeat.inbound.beat();
-        let used = take_frames(&buffer, unanswered, inlet)?;
+        let used = take_frames(&buffer, unanswered, inlet).await?;
         if used > 0 {
             buffer.drain(..used);
             buffer.shrink_to(BUFFER_BYTES.max(2 * buffer.len()));
@@ -121,9 +121,9 @@ async fn read(
     }
 }
 
-/// Handles all the whole frames in `input`, and returns their length. The keeper runs in this same task, so it
-/// sees an answer only after the messages before it have been delivered.
-fn take_frames(input: &[u8], unanswered: &Unanswered, inlet: &Inlet) -> Result<usize, String> {
+/// Handles all the whole frames in `input`, and returns their length. An answer is passed on only after the
+/// messages before it are in the log.
+async fn take_frames(input: &[u8], unanswered: &Unanswered, inlet: &Inlet) -> Result<usize, String> {
     let mut messages = Vec::new();
     let mut rest = input;
     let outcome = loop {
@@ -133,10 +133,7 @@ fn take_frames(input: &[u8], unanswered: &Unanswered, inlet: &Inlet) -> Result<u
                 rest = after;
             }
             Ok((reply, after)) => {
-                // A pong gives room back, which tells a shutdown that the messages before it are in the log.
-                if matches!(reply, Frame::Pong | Frame::Error(_)) {
-                    inlet.deliver(&std::mem::take(&mut messages));
-                }
+                inlet.deliver(&std::mem::take(&mut messages)).await;
                 match answer(&reply, &mut unanswered.lock()) {
                     Ok(()) => rest = after,
                     Err(reason) => break Err(reason),
@@ -148,7 +145,7 @@ fn take_frames(input: &[u8], unanswered: &Unanswered, inlet: &Inlet) -> Result<u
             }
         }
     };
-    inlet.deliver(&messages);
+    inlet.deliver(&messages).await;
     outcome
 }
 

@@ -1,5 +1,7 @@
 //! What the rest of the server can see of one connection, and how it tells it to close.
 
+mod sink;
+
 use std::fmt;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -9,9 +11,11 @@ use std::task::Waker;
 use atomic_waker::AtomicWaker;
 use parking_lot::Mutex;
 
-use crate::clock::Moment;
+pub use sink::{Sink, Written};
+
 use crate::protocol::Protocol;
 use crate::routing::{Kind, Name};
+use crate::system::clock::Moment;
 
 pub type ClientId = u64;
 

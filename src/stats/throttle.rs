@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::clock::Moment;
+use crate::system::clock::Moment;
 
 const PERIOD: Duration = Duration::from_secs(1);
 const LINES_PER_PERIOD_MAX: u32 = 10;

@@ -1,9 +1,13 @@
 //! Counters. Each thread adds to a shard of its own, and a reader sums the shards.
 
+mod throttle;
+
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
+
+pub use throttle::Throttle;
 
 use crate::client::CloseReason;
 
