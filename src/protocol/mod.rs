@@ -1,10 +1,12 @@
 //! The Redis protocol, RESP2 and RESP3. Bytes go in and values come out; nothing here does I/O.
 
 pub mod frame;
+mod id;
 mod reply;
 mod request;
 mod words;
 
+pub use id::Id;
 pub use reply::Replies;
 pub use request::{Args, Parsed, Parser, RequestLimits, parse_integer};
 pub use words::split_words;
