@@ -1,5 +1,7 @@
 //! Builds the TLS configuration from the files that the settings name.
 
+mod chain;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -24,7 +26,13 @@ pub fn load(settings: &TlsSettings) -> Result<Option<Arc<ServerConfig>>, String>
         return Ok(None);
     }
     let provider = provider();
-    let chain = required_certificates("tls-cert-file", &settings.cert_file)?;
+    let mut chain = required_certificates("tls-cert-file", &settings.cert_file)?;
+    // As in Redis. If no client is checked the file is not needed, so a fault in it stops nothing.
+    if chain.len() == 1
+        && let Ok(authorities) = required_certificates("tls-ca-cert-file", &settings.ca_cert_file)
+    {
+        chain::complete(&mut chain, authorities);
+    }
     let key_file = required("tls-key-file", &settings.key_file)?;
     let key = PrivateKeyDer::from_pem_file(key_file).map_err(|error| {
         format!("cannot read a private key from tls-key-file {}: {error}", key_file.display())
@@ -47,8 +55,7 @@ pub fn load(settings: &TlsSettings) -> Result<Option<Arc<ServerConfig>>, String>
     let versions = [(settings.tls12, &version::TLS12), (settings.tls13, &version::TLS13)];
     let versions: Vec<_> =
         versions.into_iter().filter_map(|(is_on, version)| is_on.then_some(version)).collect();
-    let identity = certified_key(&provider, chain, key)
-        .map_err(|error| format!("tls-cert-file and tls-key-file cannot be used together: {error}"))?;
+    let identity = certified_key("tls", chain, key)?;
     let config = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&versions)
         .map_err(|error| format!("tls-protocols cannot be used: {error}"))?
@@ -57,17 +64,26 @@ pub fn load(settings: &TlsSettings) -> Result<Option<Arc<ServerConfig>>, String>
     Ok(Some(Arc::new(config)))
 }
 
-/// rustls's own check of the pair refuses X.509 version 1, which OpenSSL's clients accept and which
-/// `openssl x509 -req` has long made by default.
-fn certified_key(
-    provider: &CryptoProvider,
+/// Pairs the contents of the settings `{prefix}-cert-file` and `{prefix}-key-file`.
+pub fn certified_key(
+    prefix: &str,
     chain: Vec<CertificateDer<'static>>,
     key: PrivateKeyDer<'static>,
-) -> Result<CertifiedKey, rustls::Error> {
-    let identity = CertifiedKey::new(chain, provider.key_provider.load_private_key(key)?);
-    let certificate = identity.end_entity_cert()?;
-    if identity.key.public_key().is_none_or(|public| memchr::memmem::find(certificate, &public).is_none()) {
-        identity.keys_match()?;
+) -> Result<CertifiedKey, String> {
+    let key = provider().key_provider.load_private_key(key).map_err(|_| {
+        format!(
+            "the key in {prefix}-key-file is damaged or of a kind that is not supported; these work: ECDSA \
+             P-256 and P-384, Ed25519, and RSA of 2048, 3072 or 4096 bits"
+        )
+    })?;
+    let identity = CertifiedKey::new(chain, key);
+    // rustls's own check of the pair refuses X.509 version 1, which OpenSSL's clients accept and which
+    // `openssl x509 -req` has long made by default.
+    let pair = identity.cert.first().zip(identity.key.public_key());
+    if pair.is_none_or(|(certificate, public)| memchr::memmem::find(certificate, &public).is_none()) {
+        identity.keys_match().map_err(|error| {
+            format!("{prefix}-cert-file and {prefix}-key-file cannot be used together: {error}")
+        })?;
     }
     Ok(identity)
 }

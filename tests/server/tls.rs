@@ -162,3 +162,28 @@ fn a_version_1_certificate_serves_with_its_own_key_only() {
     assert!(!is_served(&server, &authority.client_config(None)));
     server.wait_for_log("TLS handshake failed");
 }
+
+#[test]
+fn a_lone_certificate_is_sent_with_its_issuers_from_the_ca_file() {
+    let root = Authority::generate();
+    let upper = root.intermediate();
+    let lower = upper.intermediate();
+    let identity = lower.issue("server");
+    let bundle = [&root, &upper, &Authority::generate(), &lower].map(Authority::pem).concat();
+    std::fs::write(&identity.ca_cert_file, bundle).unwrap();
+    assert!(is_served(&start(&identity), &root.client_config(None)));
+
+    // The file is not needed when no client is checked.
+    std::fs::remove_file(&identity.ca_cert_file).unwrap();
+    let server = start(&identity);
+    assert!(is_served(&server, &lower.client_config(None)) && !is_served(&server, &root.client_config(None)));
+}
+
+#[test]
+fn a_key_of_another_kind_is_refused_with_the_kinds_that_work() {
+    let authority = Authority::generate();
+    let key_file = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/tls/p-521.key");
+    let server = start(&authority.issue("server"));
+    let refusal = server.client().call_args(["CONFIG", "SET", "tls-key-file", key_file]);
+    assert!(refusal.error().contains("these work: ECDSA P-256"), "{refusal:?}");
+}

@@ -24,14 +24,31 @@ pub struct Identity {
 
 impl Authority {
     pub fn generate() -> Self {
+        Self::new(None)
+    }
+
+    /// An authority whose certificate this one signs.
+    pub fn intermediate(&self) -> Self {
+        Self::new(Some(self))
+    }
+
+    fn new(parent: Option<&Self>) -> Self {
         let directory = TempDir::new().unwrap();
         let mut params = CertificateParams::default();
         let name = format!("test authority {}", directory.path().file_name().unwrap().display());
         params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-        Self { issuer, directory }
+        let key = KeyPair::generate().unwrap();
+        let issuer = match parent {
+            Some(parent) => CertifiedIssuer::signed_by(params, key, &parent.issuer),
+            None => CertifiedIssuer::self_signed(params, key),
+        };
+        Self { issuer: issuer.unwrap(), directory }
+    }
+
+    pub fn pem(&self) -> String {
+        self.issuer.pem()
     }
 
     /// Issues a certificate that a server or a client can use, valid for `localhost` and its addresses.
