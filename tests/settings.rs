@@ -217,3 +217,9 @@ fn users_are_described_in_the_very_bytes_of_redis() {
         }
     }
 }
+
+/// Datadog's check fails on an empty answer.
+#[test]
+fn the_slow_log_is_said_to_be_off() {
+    Server::start(&[]).client().check("CONFIG GET slowlog-max-len", "slowlog-max-len 0");
+}

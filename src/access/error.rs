@@ -30,6 +30,8 @@ pub(super) enum Fault {
     AfterAllKeys,
     #[error("Allowing first-arg of a subcommand is not supported")]
     ArgumentOfSubcommand,
+    #[error("Valkey's rules about databases are not supported, since all databases share the channels")]
+    Databases,
     #[error("Unmatched parenthesis in acl selector")]
     OpenSelector,
     #[error("A user may have at most {0} {1}")]

@@ -77,6 +77,7 @@ impl Grant {
             b"resetkeys" => (self.all_keys, self.keys) = (false, Vec::new()),
             // Valkey lists this for every user, and it restricts nothing.
             b"alldbs" => {}
+            b"resetdbs" | [b'd', b'b', b'=', ..] => return Err(Fault::Databases),
             [b'&', ..] => self.channels.add(&rule[1..])?,
             [b'+', name @ ..] => self.commands.add(true, name)?,
             [b'-', name @ ..] => self.commands.add(false, name)?,

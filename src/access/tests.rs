@@ -132,6 +132,8 @@ fn bad_rules_get_the_errors_of_redis() {
         ("foo", "'foo': Syntax error"),
         ("%X~a", "Syntax error"),
         ("(on)", "'(on)': Syntax error"),
+        ("db=1", "about databases are not supported"),
+        ("(ResetDBs)", "about databases are not supported"),
         ("+get|", "Syntax error"),
         ("-pubilsh", "Unknown command or category name in ACL"),
         ("+@nope", "Unknown command or category name in ACL"),

@@ -19,6 +19,8 @@ pub const CONNECTIONS_MAX: usize = 8;
 const REQUEST_BYTES_MAX: usize = 16 * 1024;
 const HEADERS_MAX: usize = 64;
 const REQUEST_TIME_MAX: Duration = Duration::from_secs(10);
+/// HAProxy's health check sends OPTIONS unless it is told otherwise.
+const METHODS: [&str; 3] = ["GET", "HEAD", "OPTIONS"];
 
 pub fn bind(settings: &Settings) -> Result<Vec<TcpListener>, String> {
     if settings.metrics_port == 0 {
@@ -74,8 +76,8 @@ fn respond(hub: &Hub, method: &str, target: &str) -> String {
     let has_body = method != "HEAD";
     let unavailable = |reason| response("503 Service Unavailable", reason, has_body);
     match target.split('?').next().unwrap_or("") {
-        _ if method != "GET" && method != "HEAD" => {
-            response("405 Method Not Allowed", "only GET and HEAD\n", true)
+        _ if !METHODS.contains(&method) => {
+            response("405 Method Not Allowed", "only GET, HEAD and OPTIONS\n", true)
         }
         "/metrics" => response(
             "200 OK",

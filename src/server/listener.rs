@@ -49,18 +49,32 @@ impl Drop for SocketFile {
 
 /// Listens on `port` at each of the `bind` addresses. Port 0 lets the system choose.
 pub fn bind_tcp(settings: &Settings, port: u16) -> Result<Vec<Socket>, String> {
+    bind_tcp_at(&settings.bind, port, settings)
+}
+
+/// Listens on `port` at each of `addresses`. As in Redis, one of a family that the kernel lacks is
+/// skipped, if another works.
+pub fn bind_tcp_at(addresses: &[BindAddress], port: u16, settings: &Settings) -> Result<Vec<Socket>, String> {
     let mut sockets = Vec::new();
-    for &BindAddress { ip, optional } in &settings.bind {
+    let mut unsupported = None;
+    for &BindAddress { ip, optional } in addresses {
         let address = SocketAddr::new(ip, port);
+        let failure = |error| format!("cannot listen on {address}: {error}");
         match bind_address(address, settings) {
             Ok(socket) => sockets.push(socket),
             Err(error) if optional && error.kind() != ErrorKind::AddrInUse => {
                 tracing::info!(%address, %error, "skipped an optional address");
             }
-            Err(error) => return Err(format!("cannot listen on {address}: {error}")),
+            Err(error)
+                if matches!(error.raw_os_error(), Some(libc::EAFNOSUPPORT | libc::EPROTONOSUPPORT)) =>
+            {
+                tracing::warn!(%address, %error, "skipped an address that the kernel does not support");
+                unsupported = Some(failure(error));
+            }
+            Err(error) => return Err(failure(error)),
         }
     }
-    Ok(sockets)
+    unsupported.filter(|_| sockets.is_empty()).map_or(Ok(sockets), Err)
 }
 
 fn bind_address(address: SocketAddr, settings: &Settings) -> io::Result<Socket> {

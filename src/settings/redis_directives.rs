@@ -115,6 +115,8 @@ pub(super) const FIXED_VALUES: &[(&str, &str)] = &[
     ("save", ""),
     ("slave-read-only", "yes"),
     ("slaveof", ""),
+    ("slowlog-log-slower-than", "-1"),
+    ("slowlog-max-len", "0"),
 ];
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {

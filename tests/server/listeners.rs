@@ -96,3 +96,49 @@ fn protected_mode_admits_every_loopback_address() {
     socket.read_exact(&mut reply).unwrap();
     assert_eq!(str::from_utf8(&reply), Ok("+PONG\r\n"));
 }
+
+/// Runs `test` on a thread whose child processes find no IPv6 in the kernel.
+#[cfg(all(target_os = "linux", target_endian = "little"))]
+fn without_ipv6(test: fn()) {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, seccomp_data, sock_filter};
+
+    let step = |code: u32, k: u32, jf: u8| sock_filter { code: code as u16, jt: 0, jf, k };
+    let load = |offset: usize| step(BPF_LD | BPF_W | BPF_ABS, offset as u32, 0);
+    let skip_unless = |value: u32, steps: u8| step(BPF_JMP | BPF_JEQ, value, steps);
+    let mut steps = [
+        load(std::mem::offset_of!(seccomp_data, nr)),
+        skip_unless(libc::SYS_socket as u32, 3),
+        load(std::mem::offset_of!(seccomp_data, args)),
+        skip_unless(libc::AF_INET6 as u32, 1),
+        step(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EAFNOSUPPORT as u32, 0),
+        step(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
+    ];
+    let thread = std::thread::spawn(move || {
+        let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        // SAFETY: the one pointer is to a whole filter, which the kernel copies.
+        unsafe {
+            assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_usize, 0_usize, 0_usize, 0_usize), 0);
+            assert_eq!(
+                libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER as usize, &raw const filter),
+                0
+            );
+        }
+        test();
+    });
+    thread.join().unwrap();
+}
+
+#[test]
+#[cfg(all(target_os = "linux", target_endian = "little"))]
+fn an_address_of_a_family_that_the_kernel_lacks_is_skipped_if_another_works() {
+    without_ipv6(|| {
+        let server = Server::with(&["--bind", "127.0.0.1", "::1"]).metrics().start();
+        server.wait_for_log("skipped an address");
+        server.client().check("PING", "PONG");
+
+        let mut command = crate::support::fanwire();
+        command.args(["--bind", "::1", "--port", &server.port().to_string()]);
+        let mut alone = crate::support::Process::spawn(command);
+        assert!(!alone.wait_for_exit().success() && alone.log().contains("cannot listen on [::1]"));
+    });
+}

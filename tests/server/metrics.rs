@@ -160,6 +160,8 @@ fn a_draining_server_is_healthy_but_not_ready() {
     publish_numbered(&mut server.client(), "c", 0..100, 30_000);
     server.signal(Signal::TERM);
     eventually("the server is not ready", || get(&server, "/readyz").0 == 503);
+    assert_eq!(exchange(&server, "OPTIONS /readyz HTTP/1.0\r\n\r\n").0, 503);
+    assert_eq!(exchange(&server, "OPTIONS /healthz HTTP/1.0\r\n\r\n").0, 200);
     assert_eq!(get(&server, "/healthz").0, 200);
 }
 
