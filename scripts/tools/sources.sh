@@ -45,18 +45,40 @@ conda_create() {
         "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
 }
 
-# Unpacks the Debian package $1 into $tools/debian/$1.
+# Runs apt-get without root.
+apt_get() {
+    local apt=$tools/debian/apt options=(-qq -o "APT::Sandbox::User=$(id -un)")
+    apt-get "${options[@]}" "$@" 2>/dev/null && return
+    # The system's package lists are missing or stale, and only root may refresh them.
+    options+=(-o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt/cache")
+    mkdir -p "$apt/lists/partial" "$apt/cache/archives/partial"
+    apt-get "${options[@]}" update >&2 || echo "install-tools: some package lists are unavailable" >&2
+    apt-get "${options[@]}" "$@"
+}
+
+# Unpacks Debian packages into one folder, $tools/debian/$1, which is named after the first.
 debian_unpack() {
-    local folder=$tools/debian/$1 apt=$tools/debian/apt
-    local options=(-qq -o "APT::Sandbox::User=$(id -un)")
+    local folder=$tools/debian/$1 archive
+    have apt-get || fail "there is no apt-get to fetch $1 with"
     rm -rf "$folder"
     mkdir -p "$folder"
-    if ! (cd "$folder" && apt-get "${options[@]}" download "$1" 2>/dev/null); then
-        # The system's package lists are missing or stale, and only root may refresh them.
-        options+=(-o "Dir::State::Lists=$apt/lists" -o "Dir::Cache=$apt/cache")
-        mkdir -p "$apt/lists/partial" "$apt/cache/archives/partial"
-        apt-get "${options[@]}" update || echo "install-tools: some package lists are unavailable" >&2
-        (cd "$folder" && apt-get "${options[@]}" download "$1") || fail "apt-get cannot fetch $1"
-    fi
-    dpkg -x "$folder"/*.deb "$folder"
+    (cd "$folder" && apt_get download "$@") || fail "apt-get cannot fetch $*"
+    for archive in "$folder"/*.deb; do
+        dpkg -x "$archive" "$folder"
+        rm "$archive"
+    done
+}
+
+# Lists the packages that `apt-get install` would add, given these arguments.
+debian_needs() {
+    apt_get install --simulate --no-install-recommends "$@" | awk '$1 == "Inst" { print $2 }'
+}
+
+# Writes $tools/bin/$1, which runs the command that follows with the libraries in $tools/debian/$2.
+debian_wrap() {
+    local script=$tools/bin/$1 folder=$tools/debian/$2 libraries
+    shift 2
+    libraries=$(find "$folder" -name 'lib*.so*' -printf '%h\n' | sort -u | paste -sd:)
+    printf '#!/usr/bin/env bash\nLD_LIBRARY_PATH=%q exec %s"$@"\n' "$libraries" "$(printf '%q ' "$@")" >"$script"
+    chmod +x "$script"
 }
