@@ -1,9 +1,11 @@
 //! The `fanwire` program.
 
+mod log_queue;
 mod logging;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
 
 use tokio::signal::unix::{SignalKind, signal};
@@ -12,6 +14,7 @@ use crate::broker::{Config, Hooks};
 use crate::server::{self, Server};
 use crate::settings::{self, Invocation, Loaded};
 use crate::system::os;
+use log_queue::LogQueue;
 
 /// Runs the `fanwire` program with these arguments, which do not include the program's name.
 ///
@@ -19,7 +22,10 @@ use crate::system::os;
 /// another program, use [`Broker`](crate::Broker).
 pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     let outcome = match settings::from_command_line(args, std::env::vars_os()) {
-        Ok(Invocation::Run(loaded)) => serve(loaded),
+        Ok(Invocation::Run(loaded)) => match LogQueue::start(loaded.settings.logfile.clone()) {
+            Ok(log) => return serve_and_report(loaded, &log),
+            Err(reason) => Err(reason),
+        },
         Ok(Invocation::Check(loaded)) => check(loaded),
         Ok(Invocation::Help(help)) => print(help.trim_end()),
         Ok(Invocation::Version) => print(concat!("fanwire ", env!("CARGO_PKG_VERSION"))),
@@ -49,8 +55,19 @@ fn check(loaded: Loaded) -> Result<(), String> {
     print("The configuration is valid.")
 }
 
-fn serve(loaded: Loaded) -> Result<(), String> {
-    let (log, set_log_level) = logging::start(&loaded.settings);
+/// From here on only the log's thread writes to standard error, which may be full.
+fn serve_and_report(loaded: Loaded, log: &LogQueue) -> ExitCode {
+    // A panic must not end the process before its report is written.
+    let outcome = std::panic::catch_unwind(AssertUnwindSafe(|| serve(loaded, log)));
+    let failure = outcome.unwrap_or_else(|_| Err("the main thread panicked".to_owned())).err();
+    let status = if failure.is_some() { ExitCode::FAILURE } else { ExitCode::SUCCESS };
+    failure.into_iter().for_each(|reason| log.report(reason));
+    log.flush_before_exit();
+    status
+}
+
+fn serve(loaded: Loaded, log: &LogQueue) -> Result<(), String> {
+    let set_log_level = logging::start(&loaded.settings, log);
     if let Some(summary) = loaded.ignored_summary() {
         tracing::info!("{summary}");
     }

@@ -1,6 +1,7 @@
 //! `INFO`, `TIME` and `ROLE`. A field is given only if there is a true figure for it.
 
 use std::fmt::{Display, Write};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use super::{Reply, Row};
@@ -8,7 +9,7 @@ use crate::broker::{Hub, off_worker_if_many};
 use crate::client::CloseReason;
 use crate::routing::Kind;
 use crate::session::Turn;
-use crate::stats::{Counter, Counters};
+use crate::stats::{Counter, Counters, DROPPED_LOG_LINES};
 use crate::system::os;
 
 /// The version of Redis whose protocol is matched.
@@ -147,6 +148,7 @@ fn stats(hub: &Hub, fields: &mut Fields) {
     fields.add("acl_access_denied_channel", total(|counters| &counters.channels_denied));
     fields.add("subscriptions", Kind::ALL.iter().map(|&kind| hub.subscriptions(kind)).sum::<usize>());
     fields.add("total_messages_published", total(|counters| &counters.messages_published));
+    fields.add("dropped_log_lines", DROPPED_LOG_LINES.load(Relaxed));
     fields.add("total_deliveries", total(|counters| &counters.deliveries));
     fields.add("total_deliveries_dropped", total(|counters| &counters.deliveries_dropped));
 }

@@ -1,12 +1,13 @@
 //! The server's figures in Prometheus's text format. Every label is a constant.
 
 use std::fmt::{Display, Write};
+use std::sync::atomic::Ordering::Relaxed;
 
 use crate::broker::Hub;
 use crate::client::CloseReason;
 use crate::commands::Row;
 use crate::routing::Kind;
-use crate::stats::{Counter, Counters, LATENCY_BOUNDS_MICROS};
+use crate::stats::{Counter, Counters, DROPPED_LOG_LINES, LATENCY_BOUNDS_MICROS};
 use crate::system::os;
 
 type Total = (&'static str, &'static str, fn(&Counters) -> &Counter);
@@ -137,6 +138,12 @@ fn add_totals(page: &mut Page, hub: &Hub) {
     for (name, help, counter) in TOTALS {
         page.single(name, help, hub.stats().total(counter));
     }
+    let unlogged = DROPPED_LOG_LINES.load(Relaxed);
+    page.single(
+        "dropped_log_lines_total",
+        "Lines that the logfile or standard error could not take.",
+        unlogged,
+    );
     let dropped = [("drop_oldest", hub.stats().total(|counters| &counters.deliveries_dropped))];
     page.labelled(
         "deliveries_dropped_total",

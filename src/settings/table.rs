@@ -27,8 +27,12 @@ const LOG_LEVELS: Choices<LevelFilter> = &[
     ("nothing", LevelFilter::OFF),
 ];
 /// `legacy` is Valkey's name for text.
-const LOG_FORMATS: Choices<LogFormat> =
-    &[("text", LogFormat::Text), ("json", LogFormat::Json), ("legacy", LogFormat::Text)];
+const LOG_FORMATS: Choices<LogFormat> = &[
+    ("text", LogFormat::Text),
+    ("json", LogFormat::Json),
+    ("logfmt", LogFormat::Logfmt),
+    ("legacy", LogFormat::Text),
+];
 
 pub(super) static ROWS: &[Row] = &[
     row("port", "PORT", "6379")
@@ -190,7 +194,7 @@ pub(super) static ROWS: &[Row] = &[
         .get(|s| show_choice(s.loglevel, LOG_LEVELS))
         .help("How much is logged.")
         .live(),
-    row("log-format", "text|json", "text")
+    row("log-format", "text|json|logfmt", "text")
         .one(|s, v| choice(v, LOG_FORMATS).map(|value| s.log_format = value))
         .get(|s| show_choice(s.log_format, LOG_FORMATS))
         .help("The form of log lines."),

@@ -117,4 +117,5 @@ pub enum SlowPolicy {
 pub enum LogFormat {
     Text,
     Json,
+    Logfmt,
 }

@@ -20,6 +20,9 @@ pub const LATENCY_BOUNDS_MICROS: [u64; 16] = [
     5_000_000,
 ];
 
+/// Lines that the program's log could not take. The log belongs to the process, not to one server.
+pub static DROPPED_LOG_LINES: AtomicU64 = AtomicU64::new(0);
+
 #[derive(Debug, Default)]
 pub struct Counter(AtomicU64);
 

@@ -1,5 +1,8 @@
 //! What the log holds, and what it must not.
 
+use std::io::{BufRead, BufReader, PipeReader};
+use std::process::Child;
+
 use tempfile::TempDir;
 
 use crate::support::{Client, Process, Server, Signal, eventually, fanwire};
@@ -55,6 +58,19 @@ fn every_json_line_is_an_object_with_time_level_and_message() {
         let record: serde_json::Value =
             serde_json::from_str(line).unwrap_or_else(|_| panic!("not JSON: {line}"));
         assert!(["timestamp", "level", "message"].iter().all(|field| record[field].is_string()), "{line}");
+    }
+}
+
+#[test]
+fn every_logfmt_line_is_made_of_pairs() {
+    let log = log_of_hostile_session("logfmt");
+    assert!(log.contains(" level=INFO message=\"ready to accept connections\" version="), "{log}");
+    assert!(!log.contains(['\x1b', '\r']), "{log:?}");
+    for line in log.lines() {
+        let unescaped = line.replace("\\\\", "").replace("\\\"", "");
+        let unquoted: String = unescaped.split('"').step_by(2).collect();
+        let is_pair = |word: &str| word.matches('=').count() == 1;
+        assert!(line.starts_with("timestamp=") && unquoted.split(' ').all(is_pair), "{line}");
     }
 }
 
@@ -140,4 +156,70 @@ fn the_log_stays_on_standard_error_if_the_logfile_cannot_be_opened() {
     let path = directory.path().join("absent/fanwire.log");
     let server = Server::start(&["--logfile", path.to_str().unwrap()]);
     assert!(server.wait_for_log(path.to_str().unwrap()).contains("cannot open"));
+}
+
+/// A server whose standard error is read only when the test chooses.
+struct Unheard {
+    child: Child,
+    log: BufReader<PipeReader>,
+    folder: TempDir,
+}
+
+impl Unheard {
+    /// Starts the server, and has it log until it drops lines.
+    fn overflowing() -> Self {
+        let (log, input) = std::io::pipe().unwrap();
+        let folder = TempDir::new().unwrap();
+        let mut command = fanwire();
+        command.args(["--port", "0", "--loglevel", "verbose", "--workers", "1", "--unixsocket"]);
+        let child = command.arg(folder.path().join("socket")).stderr(input).spawn().unwrap();
+        let mut server = Self { child, log: BufReader::new(log), folder };
+        drop(command);
+        server.read_until("ready to accept connections");
+
+        // Each close is logged with the client's name.
+        let naming = format!("CLIENT SETNAME {}", "n".repeat(4000));
+        eventually("lines are dropped", || {
+            (0..100).for_each(|_| server.client().check(&naming, "OK"));
+            server.client().info("dropped_log_lines") > 0
+        });
+        server
+    }
+
+    fn client(&self) -> Client {
+        Client::unix(self.folder.path().join("socket"))
+    }
+
+    fn read_until(&mut self, text: &str) -> String {
+        (&mut self.log).lines().map(Result::unwrap).find(|line| line.contains(text)).expect(text)
+    }
+
+    fn terminate(&self) {
+        rustix::process::kill_process(rustix::process::Pid::from_child(&self.child), Signal::TERM).unwrap();
+    }
+}
+
+impl Drop for Unheard {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[test]
+fn a_log_that_nobody_reads_stops_neither_the_service_nor_the_shutdown() {
+    let mut server = Unheard::overflowing();
+    server.client().check("PING", "PONG");
+    server.terminate();
+    eventually("the server exits", || server.child.try_wait().unwrap().is_some());
+    assert!(server.child.wait().unwrap().success());
+}
+
+#[test]
+fn a_log_that_is_read_again_says_that_it_dropped_lines() {
+    let mut server = Unheard::overflowing();
+    let notice = server.read_until("dropped lines");
+    assert!(notice.rsplit_once("lines=").unwrap().1.parse::<u64>().unwrap() > 0, "{notice}");
+    server.terminate();
+    server.read_until("shutting down");
 }
