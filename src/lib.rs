@@ -22,7 +22,9 @@
 //! The library sets no global allocator, signal handler or log subscriber. It logs with `tracing`.
 
 #![deny(unsafe_code)]
-#![warn(missing_docs)]
+// `internals` exports private types, which need not meet the standards of a public interface.
+#![cfg_attr(not(feature = "internals"), warn(missing_docs))]
+#![cfg_attr(feature = "internals", allow(clippy::len_without_is_empty, clippy::should_implement_trait))]
 
 mod access;
 mod api;
@@ -32,6 +34,9 @@ pub mod cli;
 mod client;
 mod commands;
 mod delivery;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
 mod log;
 mod protocol;
 mod relay;

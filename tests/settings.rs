@@ -1,11 +1,9 @@
 //! Settings and users, from the command line of the real binary to what its clients see.
 
-mod support;
-
 use std::fs;
 use std::path::PathBuf;
 
-use support::{Client, Process, Server, fanwire, peers};
+use fanwire_test_support::{Client, Process, Server, fanwire, peers};
 use tempfile::TempDir;
 
 fn file(content: &str) -> (TempDir, PathBuf) {

@@ -5,8 +5,7 @@ use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use criterion::{BenchmarkId, Criterion, Throughput};
-
-use crate::sync::Queue;
+use fanwire::internals::Queue;
 
 /// A reader catches up after this many appends of one publisher, as a lane would.
 const READ_EVERY: u64 = 64;

@@ -1,32 +1,13 @@
-//! The broker's parts, each alone. They are private, so their source is compiled in here.
-
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/budget/mod.rs"]
-mod budget;
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/protocol/mod.rs"]
-mod protocol;
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/routing/mod.rs"]
-mod routing;
-#[allow(dead_code, unused_imports)]
-#[path = "../../src/sync/mod.rs"]
-mod sync;
-#[allow(dead_code)]
-#[path = "../../src/system/mod.rs"]
-mod system;
+//! The broker's parts, each alone.
 
 mod log;
 
 use std::hint::black_box;
 
 use criterion::{BatchSize, BenchmarkId, Criterion, Throughput, criterion_group, criterion_main};
-
-use budget::Budget;
-use protocol::frame::{Frame, Via};
-use protocol::{Args, Parsed, Parser, RequestLimits};
-use routing::glob;
-use routing::{Kind, Name, Routes, Slot};
+use fanwire::internals::{
+    Args, Budget, Frame, Kind, Name, Parsed, Parser, RequestLimits, Routes, Slot, Via, glob_matches,
+};
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
@@ -101,7 +82,7 @@ fn patterns(criterion: &mut Criterion) {
         });
     }
     group.bench_function("glob", |bencher| {
-        bencher.iter(|| glob::matches(black_box(b"r*.[0-9]??42.?"), b"room.00042.x"))
+        bencher.iter(|| glob_matches(black_box(b"r*.[0-9]??42.?"), b"room.00042.x"))
     });
 }
 

@@ -4,8 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use fanwire_fuzz::routing::glob::{self, Effort};
-use fanwire_fuzz::routing::{PatternIndex, Slot};
+use fanwire::internals::{Budget, PatternIndex, Slot, glob_matches};
 
 /// The length of the pattern's first token.
 fn token_len(pattern: &[u8]) -> usize {
@@ -38,7 +37,7 @@ fn matches_by_table(mut pattern: &[u8], text: &[u8]) -> bool {
         } else {
             (0..text.len())
                 .rev()
-                .for_each(|at| reached[at + 1] = reached[at] && glob::matches(token, &text[at..=at]));
+                .for_each(|at| reached[at + 1] = reached[at] && glob_matches(token, &text[at..=at]));
             reached[0] = false;
         }
     }
@@ -51,7 +50,7 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let mut patterns: BTreeSet<&[u8]> = lines.collect();
     let (mut index, slot) = (PatternIndex::default(), Slot::new(0, 0));
     for pattern in &patterns {
-        assert_eq!(glob::matches(pattern, channel), matches_by_table(pattern, channel));
+        assert_eq!(glob_matches(pattern, channel), matches_by_table(pattern, channel));
         index.join(&(*pattern).into(), slot);
     }
     // Leaving merges nodes of the trie.
@@ -60,8 +59,8 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         patterns.remove(pattern);
     }
     let mut found = Vec::new();
-    let mut effort = Effort::UNLIMITED;
-    assert_eq!(index.for_each_match(channel, &mut effort, |pattern, _| found.push(&**pattern)), Ok(()));
+    let mut budget = Budget::UNLIMITED;
+    assert_eq!(index.for_each_match(channel, &mut budget, |pattern, _| found.push(&**pattern)), Ok(()));
     found.sort_unstable();
-    assert!(found.into_iter().eq(patterns.into_iter().filter(|pattern| glob::matches(pattern, channel))));
+    assert!(found.into_iter().eq(patterns.into_iter().filter(|pattern| glob_matches(pattern, channel))));
 });

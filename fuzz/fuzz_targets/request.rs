@@ -1,7 +1,7 @@
 //! Input gives the same requests, and the same error, however it is divided among reads.
 #![no_main]
 
-use fanwire_fuzz::protocol::{Args, Parsed, Parser, RequestLimits};
+use fanwire::internals::{Args, Parsed, Parser, RequestLimits};
 
 type Request = Vec<Vec<u8>>;
 

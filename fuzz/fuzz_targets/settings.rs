@@ -1,12 +1,11 @@
 //! Any text loads or is refused, and CRLF line ends change neither the verdict nor a value.
 #![no_main]
 
-use fanwire_fuzz::access::Users;
-use fanwire_fuzz::settings::from_text;
+use fanwire::internals::{Users, settings_from_text};
 
 /// Every setting with its value, or the error.
 fn load(text: &[u8]) -> Result<Vec<(String, Vec<u8>)>, String> {
-    let loaded = from_text(text).map_err(|error| error.to_string())?;
+    let loaded = settings_from_text(text).map_err(|error| error.to_string())?;
     loaded.ignored_summary();
     loaded.settings.maxmemory_clients_bytes();
     // The fuzzer must not choose a file to read.

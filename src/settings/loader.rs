@@ -43,7 +43,7 @@ impl Loaded {
 }
 
 /// Reads the text of a settings file. It touches no file, so `include` is refused.
-#[cfg(any(test, fuzzing))]
+#[cfg(feature = "internals")]
 pub fn from_text(text: &[u8]) -> Result<Loaded, SettingsError> {
     let mut loader = Loader::new(Settings::default());
     loader.may_include = false;

@@ -26,7 +26,7 @@ use tracing::level_filters::LevelFilter;
 
 pub use command_line::{Invocation, from_command_line};
 pub use loader::Loaded;
-#[cfg(any(test, fuzzing))]
+#[cfg(feature = "internals")]
 pub use loader::from_text;
 pub use types::*;
 

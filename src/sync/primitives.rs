@@ -1,5 +1,5 @@
-//! What the lock-free structures are built from. The loom models put their own module of this name
-//! in its place.
+//! What the lock-free structures are built from. For loom, `models/primitives.rs` takes this
+//! module's place.
 
 pub use std::sync::Arc;
 pub use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, Ordering};

@@ -1,8 +1,5 @@
 //! Relay nodes on every kind of upstream, as real processes.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod backbone;
 mod nats_client;
 mod node;
@@ -14,3 +11,5 @@ mod on_nats_with_access;
 mod on_redis;
 mod on_redis_with_failover;
 mod starting;
+
+use fanwire_test_support as support;

@@ -1,8 +1,5 @@
 //! Black-box tests: the real binary, over real sockets. They share one executable to link only once.
 
-#[path = "../support/mod.rs"]
-mod support;
-
 mod cleanup;
 mod commands;
 mod drop_oldest;
@@ -21,3 +18,5 @@ mod startup;
 mod tls;
 mod traffic;
 mod wire;
+
+use fanwire_test_support as support;

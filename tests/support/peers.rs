@@ -24,7 +24,8 @@ pub fn tool(relative: &str) -> PathBuf {
     let folder = std::env::var_os("FANWIRE_TEST_TOOLS")
         .filter(|folder| !folder.is_empty())
         .unwrap_or_else(|| "target/tools".into());
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(folder).join(relative);
+    let repository = Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap();
+    let path = repository.join(folder).join(relative);
     assert!(path.exists(), "{} is missing: run scripts/test", path.display());
     path
 }

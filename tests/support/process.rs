@@ -1,6 +1,7 @@
 //! A child process whose output is captured and which never outlives its test.
 
 use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::{Arc, Condvar, Mutex};
 
@@ -9,9 +10,16 @@ pub use rustix::process::Signal;
 
 use super::{PATIENCE, eventually};
 
+/// The binary under test. Cargo gives its path at run time since 1.94, and before that always put it
+/// in the folder above the test's executable.
+pub fn fanwire_path() -> PathBuf {
+    let above_the_test = || std::env::current_exe().unwrap().parent().unwrap().with_file_name("fanwire");
+    std::env::var_os("CARGO_BIN_EXE_fanwire").map_or_else(above_the_test, PathBuf::from)
+}
+
 /// The binary under test, with none of the developer's own `FANWIRE_*` settings.
 pub fn fanwire() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_fanwire"));
+    let mut command = Command::new(fanwire_path());
     clear_settings(&mut command);
     command
 }

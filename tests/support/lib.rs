@@ -1,8 +1,5 @@
 //! What tests need to run the real binary and talk to it over real sockets.
 
-// Several test binaries include this module, and each uses only a part of it.
-#![allow(dead_code, unused_imports)]
-
 mod certificates;
 mod client;
 pub mod peers;
@@ -14,7 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use certificates::{Authority, Identity};
 pub use client::Client;
-pub use process::{Process, Signal, fanwire};
+pub use process::{Process, Signal, fanwire, fanwire_path};
 pub use resp::{Value, encode, frame_length};
 pub use server::{Launcher, Server, free_port, raise_file_limit};
 

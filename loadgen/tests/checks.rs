@@ -1,7 +1,6 @@
 //! Each fault of a server is caught, named and turned into an exit code.
 
 mod mock;
-#[path = "../support/mod.rs"]
 mod support;
 
 use mock::{Fault, Mock};

@@ -1,0 +1,10 @@
+//! The private items that the benches and the fuzz targets use. No release promises to keep them.
+
+pub use crate::access::Users;
+pub use crate::budget::Budget;
+pub use crate::protocol::frame::{Frame, Via};
+pub use crate::protocol::{Args, Parsed, Parser, RequestLimits};
+pub use crate::routing::glob::matches as glob_matches;
+pub use crate::routing::{Kind, Name, PatternIndex, Routes, Slot};
+pub use crate::settings::from_text as settings_from_text;
+pub use crate::sync::Queue;
