@@ -15,8 +15,12 @@ fn file(content: &str) -> (TempDir, PathBuf) {
 
 /// Runs the binary to its end. Returns whether it succeeded, and all that it printed.
 fn run(args: &[&str]) -> (bool, String) {
+    run_with(args, &[])
+}
+
+fn run_with(args: &[&str], variables: &[(&str, &str)]) -> (bool, String) {
     let mut command = fanwire();
-    command.args(args);
+    command.args(args).envs(variables.iter().copied());
     let mut process = Process::spawn(command);
     (process.wait_for_exit().success(), process.log())
 }
@@ -62,6 +66,78 @@ fn a_bad_file_stops_the_start_and_the_check_alike() {
             assert!(!succeeded && output.contains(cause) && !output.contains("hunter2"), "{output}");
         }
     }
+}
+
+#[test]
+fn a_password_can_come_from_a_file_of_its_own() {
+    let (_folder, path) = file("hunter2\n");
+    let server = Server::with(&[]).env("FANWIRE_REQUIREPASS_FILE", path.to_str().unwrap()).start();
+    assert_refused(&mut server.client(), "PING", "NOAUTH");
+    logged_in(&server, "hunter2");
+}
+
+#[test]
+fn a_password_under_a_wrong_name_stops_a_server_that_would_have_none() {
+    for variable in
+        ["FANWIRE_PASSWORD", "FANWIRE_PASSWORD_FILE", "FANWIRE_REDIS_PASS", "FANWIRE_REQUIREPAS_FILE"]
+    {
+        for args in [["--port", "0"], ["--check-config", "-"]] {
+            let (succeeded, output) = run_with(&args, &[(variable, "hunter2")]);
+            assert!(!succeeded && output.contains(variable) && output.contains("no password"), "{output}");
+            assert!(!output.contains("hunter2"), "{output}");
+        }
+    }
+    for flags in [["--requirepass", "p"], ["--user", "default off"]] {
+        let server = Server::with(&flags).env("FANWIRE_PASSWORD", "x").start();
+        assert!(server.wait_for_log("FANWIRE_PASSWORD").contains("WARN"));
+    }
+    assert!(run_with(&["--check-config"], &[("FANWIRE_DB_PASSWORD", "x")]).0);
+}
+
+#[test]
+fn what_is_probably_not_meant_gets_a_warning() {
+    let flags = ["--maxmemory-clients", "512", "--client-output-buffer-limit", "pubsub 32mb 8 60"];
+    let variable = ("FANWIRE_UPSTREAM_URL", "redis://127.0.0.1:1");
+    let server = Server::with(&flags).env(variable.0, variable.1).start();
+    let (succeeded, output) = run_with(&[&flags[..], &["--check-config"]].concat(), &[variable]);
+    for text in
+        ["did you mean FANWIRE_UPSTREAM?", "maxmemory-clients is only 512 bytes", "limit is only 8 bytes"]
+    {
+        assert!(server.wait_for_log(text).contains("WARN"));
+        assert!(succeeded && output.contains(text), "{output}");
+    }
+}
+
+#[test]
+fn an_error_shows_the_value_and_a_right_form() {
+    for (args, value, form) in [
+        (&["--maxmemory-clients", "512Mi"][..], "'512Mi'", "512mb"),
+        (&["--client-output-buffer-limit", "pubsub 32Mi 8Mi 60"], "32Mi", "512mb"),
+        (&["--maxmemory", "1Gi"], "'1Gi'", "512mb"),
+        (&["--timeout", "30s"], "'30s'", "no unit, such as 30"),
+        (&["--protected-mode", "off"], "'off'", "yes|no"),
+        (&["-p", "7000"], "'-p'", "--port 7000"),
+        (&["--workers", "1", "-a", "hunter2"], "'-a'", "--port 7000"),
+        (&["-ahunter2"], "'-a'", "--port 7000"),
+        (&["-requirepass=hunter2"], "'-requirepass'", "--requirepass PASSWORD"),
+    ] {
+        let (succeeded, output) = run(args);
+        assert!(!succeeded && output.contains(value) && output.contains(form), "{output}");
+        assert!(!output.contains("hunter2"), "{output}");
+    }
+}
+
+#[test]
+fn the_settings_of_modules_load_and_so_do_keyspace_events_on_a_relay() {
+    let (_folder, path) = file(
+        "search-timeout 500\nbf-error-rate 0.01\nsearch.reader-threads 4\nts-retention-policy 0\n\
+         log-format logfmt\nnotify-keyspace-events Ex\n",
+    );
+    let check = [path.to_str().unwrap(), "--check-config"];
+    let (succeeded, output) = run_with(&check, &[("FANWIRE_UPSTREAM", "redis://127.0.0.1:1")]);
+    assert!(succeeded && output.contains("ignored 5 settings"), "{output}");
+    let (succeeded, output) = run(&check);
+    assert!(!succeeded && output.contains("test.conf:6: notify-keyspace-events"), "{output}");
 }
 
 #[test]

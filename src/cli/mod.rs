@@ -49,9 +49,11 @@ fn print(text: &str) -> Result<(), String> {
 
 fn check(loaded: Loaded) -> Result<(), String> {
     let summary = loaded.ignored_summary();
+    loaded.check_password().map_err(|error| error.to_string())?;
     crate::relay::check(&loaded.settings)?;
     Config::load(loaded.settings)?;
     summary.as_deref().map_or(Ok(()), print)?;
+    loaded.warnings.iter().try_for_each(|warning| print(&format!("warning: {warning}")))?;
     print("The configuration is valid.")
 }
 
@@ -68,9 +70,11 @@ fn serve_and_report(loaded: Loaded, log: &LogQueue) -> ExitCode {
 
 fn serve(loaded: Loaded, log: &LogQueue) -> Result<(), String> {
     let set_log_level = logging::start(&loaded.settings, log);
+    loaded.check_password().map_err(|error| error.to_string())?;
     if let Some(summary) = loaded.ignored_summary() {
         tracing::info!("{summary}");
     }
+    loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     os::raise_open_file_limit();
     let runtime = server::runtime(loaded.settings.workers)?;
     let outcome = runtime.block_on(async {

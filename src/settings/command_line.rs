@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use super::loader::Loader;
-use super::{Loaded, Settings, SettingsError, environment, table};
+use super::{Loaded, Settings, SettingsError, environment, mistakes, table};
 use crate::protocol::split_words;
 
 /// What the command line asks for.
@@ -38,6 +38,22 @@ impl Flag {
     fn awaits_secret(&self) -> bool {
         self.values.is_empty() && table::find(&self.name).is_some_and(|row| row.secret)
     }
+
+    /// Whether the flag is one of fanwire's own, and has a value.
+    fn is_complete(&self) -> bool {
+        !self.values.is_empty() && table::find(&self.name).is_some()
+    }
+}
+
+/// Repeats only what is surely not a password, as the rest of `-asecret` would be.
+fn unexpected(arg: &[u8]) -> SettingsError {
+    let name = mistakes::leading_name(arg.strip_prefix(b"-").unwrap_or_default());
+    let example = "a setting has two dashes and its whole name, as in --port 7000";
+    SettingsError(match (table::find(name.as_bytes()), name.chars().next()) {
+        (Some(row), _) => format!("unexpected argument '-{name}'; write --{} {}", row.name, row.form),
+        (None, Some(letter)) => format!("unexpected argument '-{letter}'; {example}; usage: {USAGE}"),
+        (None, None) => format!("unexpected argument after the file's name; {example}; usage: {USAGE}"),
+    })
 }
 
 /// Reads the file, then the environment, then the flags, so that the later ones win. `args` does not hold the
@@ -60,12 +76,15 @@ pub fn from_command_line(
                 flags.push(Flag::new(flag)?);
                 takes_values = true;
             }
+            ([b'-', letter], Some(flag)) if letter.is_ascii_alphabetic() && flag.is_complete() => {
+                return Err(unexpected(&arg));
+            }
             (_, Some(flag)) => flag.values.push(arg),
             (b"-", None) if file.is_none() => file = Some("/dev/stdin".into()),
             (path, None) if file.is_none() && !path.starts_with(b"-") => {
                 file = Some(OsStr::from_bytes(path).into());
             }
-            _ => return Err(SettingsError(format!("unexpected argument; usage: {USAGE}"))),
+            _ => return Err(unexpected(&arg)),
         }
     }
 
@@ -74,7 +93,7 @@ pub fn from_command_line(
     if let Some(path) = &file {
         loader.file("", path)?;
     }
-    environment::apply(&mut loader, env)?;
+    environment::apply(&mut loader, &Vec::from_iter(env))?;
     for flag in &flags {
         loader.directive("command line", &flag.name, &flag.values)?;
     }
@@ -92,7 +111,8 @@ fn help() -> String {
 Usage: {USAGE}
 
 FILE has the form of redis.conf; - is standard input. Each setting is also a variable, such as
-FANWIRE_TLS_PORT. Flags win over variables, and variables over the file.
+FANWIRE_TLS_PORT. Flags win over variables, and variables over the file. A secret can come from
+a file of its own, such as the one that FANWIRE_REQUIREPASS_FILE names.
 
 Options:
   --check-config   Check the settings and exit.

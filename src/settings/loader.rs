@@ -1,8 +1,10 @@
 //! Applying directives in order, from files or from anywhere else.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use super::{Settings, SettingsError, redis_directives, table, values};
+use super::{Settings, SettingsError, mistakes, redis_directives, table, values};
 use crate::protocol::split_words;
 use crate::system::text;
 
@@ -10,8 +12,6 @@ use crate::system::text;
 const INCLUDE_DEPTH_MAX: usize = 16;
 /// How many of the ignored names the summary gives.
 const SUMMARY_NAMES_MAX: usize = 8;
-/// Longer than any directive's name.
-const NAME_BYTES_MAX: usize = 64;
 
 /// Ignored directives that someone may be counting on, and so come first in the summary.
 const NOTABLE: &[&str] = &["daemonize", "supervised", "pidfile", "loadmodule", "maxmemory", "io-threads"];
@@ -21,9 +21,28 @@ pub struct Loaded {
     pub settings: Settings,
     /// The names that were given but mean nothing to fanwire, each once.
     pub ignored: Vec<String>,
+    /// About what is allowed but probably not meant.
+    pub warnings: Vec<String>,
+    /// An ignored variable that was probably meant to set the password.
+    unused_password: Option<String>,
 }
 
 impl Loaded {
+    /// Fails if the server would let everybody in, although somebody tried to give it a password.
+    pub fn check_password(&self) -> Result<(), SettingsError> {
+        let Some(variable) = &self.unused_password else { return Ok(()) };
+        let users = self.settings.load_users().map_err(|error| SettingsError(error.to_string()))?;
+        let default = users.default_user();
+        if default.is_enabled() && default.needs_no_password() {
+            let advice = "use FANWIRE_REQUIREPASS or FANWIRE_REQUIREPASS_FILE";
+            return Err(error_at(
+                variable,
+                format!("not a setting, so the server would have no password; {advice}"),
+            ));
+        }
+        Ok(())
+    }
+
     /// One line for the log, if anything was ignored.
     pub fn ignored_summary(&self) -> Option<String> {
         let mut names: Vec<&str> = self.ignored.iter().map(String::as_str).collect();
@@ -61,11 +80,13 @@ pub(super) struct Loader {
 
 impl Loader {
     pub fn new(settings: Settings) -> Self {
-        Self { loaded: Loaded { settings, ignored: Vec::new() }, may_include: true, depth: 0 }
+        let loaded = Loaded { settings, ignored: Vec::new(), warnings: Vec::new(), unused_password: None };
+        Self { loaded, may_include: true, depth: 0 }
     }
 
     pub fn finish(mut self) -> Loaded {
         self.loaded.settings.join_paths_to_dir();
+        self.loaded.warnings.extend(self.loaded.settings.doubts());
         self.loaded
     }
 
@@ -74,6 +95,21 @@ impl Loader {
         let content = text::read(path)
             .map_err(|error| error_at(place, format!("cannot read {}: {error}", path.display())))?;
         self.text(&format!("{}:", path.display()), &content)
+    }
+
+    /// The secret in the file that a variable names, without the line end that editors and `echo` add.
+    pub fn secret(&mut self, variable: &str, path: &[u8]) -> Result<Vec<u8>, SettingsError> {
+        let shown = mistakes::without_credentials(path);
+        let content = text::read(Path::new(OsStr::from_bytes(path)))
+            .map_err(|error| error_at(variable, format!("cannot read {shown}: {error}")))?;
+        let mut secret = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
+        while let [rest @ .., b'\r' | b'\n'] = secret {
+            secret = rest;
+        }
+        if secret.is_empty() {
+            return Err(error_at(variable, format!("{shown} is empty")));
+        }
+        Ok(secret.to_vec())
     }
 
     fn text(&mut self, source: &str, content: &[u8]) -> Result<(), SettingsError> {
@@ -102,20 +138,34 @@ impl Loader {
         if let Some(row) = table::find(name) {
             let settings = &mut self.loaded.settings;
             let users_before = settings.users.len();
-            row.set(settings, words).map_err(|cause| fail(row.name, cause))?;
+            row.set(settings, words)
+                .map_err(|cause| fail(row.name, mistakes::bad_value(row, words, cause)))?;
             if let Some(user) = settings.users.get_mut(users_before).filter(|_| !place.is_empty()) {
                 place.clone_into(&mut user.place);
             }
         } else if let Some(name) = redis_directives::find(name) {
-            redis_directives::check(name, words).map_err(|cause| fail(name, cause))?;
+            let verdict = redis_directives::check(name, words).map_err(|cause| {
+                let is_shown = redis_directives::has_plain_value(name) && !words.is_empty();
+                fail(
+                    name,
+                    if is_shown { format!("{cause}; got '{}'", mistakes::quoted(words)) } else { cause },
+                )
+            });
+            // A relay passes on the events of its upstream, and that may be named later.
+            match name {
+                "notify-keyspace-events" => self.loaded.settings.refusal_unless_relay = verdict.err(),
+                _ => verdict?,
+            }
             self.ignore(name);
         } else if name.eq_ignore_ascii_case(b"include") {
             let paths = self.included_paths(words).map_err(|cause| fail("include", cause))?;
             self.depth += 1;
             paths.iter().try_for_each(|path| self.file(place, path))?;
             self.depth -= 1;
+        } else if let Some(name) = redis_directives::of_module(name).filter(|_| !words.is_empty()) {
+            self.ignore(&name);
         } else {
-            return Err(error_at(place, unknown(name)));
+            return Err(error_at(place, mistakes::unknown_name(name)));
         }
         Ok(())
     }
@@ -124,6 +174,14 @@ impl Loader {
         if !self.loaded.ignored.iter().any(|known| known == name) {
             self.loaded.ignored.push(name.to_owned());
         }
+    }
+
+    pub fn warn(&mut self, warning: String) {
+        self.loaded.warnings.push(warning);
+    }
+
+    pub fn note_unused_password(&mut self, variable: &str) {
+        self.loaded.unused_password = Some(variable.to_owned());
     }
 
     /// As in Redis, a pattern may match nothing, but a plain path must exist.
@@ -150,29 +208,4 @@ impl Loader {
 
 fn error_at(place: &str, cause: String) -> SettingsError {
     SettingsError(if place.is_empty() { cause } else { format!("{place}: {cause}") })
-}
-
-fn unknown(word: &[u8]) -> String {
-    // Only the part that looks like a name is repeated: the rest of `requirepass=secret` is a password.
-    let is_name = |byte: &&u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
-    let name: String =
-        word.iter().take(NAME_BYTES_MAX).take_while(is_name).map(|&byte| char::from(byte)).collect();
-    let is_cut = name.len() < word.len();
-    match nearest_name(&name) {
-        _ if name.is_empty() => "expected the name of a setting".to_owned(),
-        Some(near) if is_cut && near.eq_ignore_ascii_case(&name) => {
-            format!("'{near}' must be followed by a plain space and its value")
-        }
-        Some(near) => format!("unknown setting '{name}'; did you mean '{near}'?"),
-        None => format!("unknown setting '{name}{}'", if is_cut { "..." } else { "" }),
-    }
-}
-
-/// The directive of which `name` is a likely misspelling.
-pub(super) fn nearest_name(name: &str) -> Option<&'static str> {
-    let name = name.to_ascii_lowercase().replace('_', "-");
-    let edits_max = if name.len() < 6 { 1 } else { 2 };
-    let known = table::ROWS.iter().map(|row| row.name).chain(["include"]).chain(redis_directives::names());
-    let scored = known.map(|known| (strsim::osa_distance(known, &name), known));
-    scored.filter(|(edits, _)| *edits <= edits_max).min_by_key(|(edits, _)| *edits).map(|(_, known)| known)
 }

@@ -7,6 +7,7 @@ mod command_line;
 mod environment;
 mod loader;
 mod memory;
+mod mistakes;
 mod redis_directives;
 mod row;
 mod runtime;
@@ -39,7 +40,7 @@ const WORKERS_MAX: usize = 1024;
 pub const RESERVED_FILES: usize = 32;
 
 /// A refused setting. The text gives the place and the cause, and never a password.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct SettingsError(String);
 
@@ -84,6 +85,8 @@ pub struct Settings {
     /// Absolute. The other paths have already been joined to it.
     pub dir: Option<PathBuf>,
     pub config_file: Option<PathBuf>,
+    /// About a directive that only makes sense with an `upstream`.
+    pub refusal_unless_relay: Option<SettingsError>,
 }
 
 impl Default for Settings {
@@ -124,6 +127,7 @@ impl Default for Settings {
             link: LinkSettings::default(),
             dir: None,
             config_file: None,
+            refusal_unless_relay: None,
         }
     }
 }
@@ -159,6 +163,9 @@ impl Settings {
     /// Checks the settings against each other.
     pub fn validate(&self) -> Result<(), SettingsError> {
         let fail = |cause: &str| Err(SettingsError(cause.to_owned()));
+        if let Some(refusal) = self.refusal_unless_relay.as_ref().filter(|_| self.upstream.is_none()) {
+            return Err(refusal.clone());
+        }
         if self.aclfile.is_some() && !self.users.is_empty() {
             return fail("users come either from 'user' lines or from an 'aclfile', not from both");
         }

@@ -2,6 +2,7 @@
 //!
 //! Knowing them all by name lets a redis.conf load while a misspelling is still caught.
 
+use super::mistakes;
 use super::values::{self, Parsed};
 
 /// Ignored directives that take `yes` or `no`.
@@ -70,6 +71,9 @@ const FREE_FORM: &str = "\
     slave-announce-ip supervised syslog-facility syslog-ident tls-client-cert-file tls-client-key-file \
     tls-client-key-file-pass tls-dh-params-file";
 
+/// The settings of the modules that ship with Redis 8 start with these.
+const MODULE_PREFIXES: &[&str] = &["bf-", "cf-", "cms-", "json-", "search-", "tdigest-", "topk-", "ts-"];
+
 /// A directive that cannot be ignored, because clients would get access or lose messages against its intent.
 struct Refused {
     name: &'static str,
@@ -129,6 +133,20 @@ pub(super) fn find(name: &[u8]) -> Option<&'static str> {
     names().find(|known| known.as_bytes().eq_ignore_ascii_case(name))
 }
 
+/// The name in lower case, if it is that of a module's setting. Most have the form `module.setting`.
+pub(super) fn of_module(word: &[u8]) -> Option<String> {
+    let name = mistakes::leading_name(word).to_ascii_lowercase();
+    let is_dotted = name.split_once('.').is_some_and(|(module, rest)| !module.is_empty() && !rest.is_empty());
+    let fits = is_dotted || MODULE_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+    // `tls.port` and `ts-port` are mistakes, not modules.
+    (fits && name.len() == word.len() && mistakes::nearest_name(&name).is_none()).then_some(name)
+}
+
+/// Whether the directive takes a switch or a number, which an error may repeat.
+pub(super) fn has_plain_value(name: &str) -> bool {
+    SWITCHES.split(' ').chain(NUMBERS.split(' ')).any(|known| known == name)
+}
+
 /// Succeeds if the directive is well formed and safe to ignore.
 pub(super) fn check(name: &str, words: &[Vec<u8>]) -> Parsed<()> {
     let value = words.join(&b' ');
@@ -145,7 +163,9 @@ pub(super) fn check(name: &str, words: &[Vec<u8>]) -> Parsed<()> {
         values::switch(&value).map(drop)
     } else if is_in(NUMBERS) {
         let digits = value.strip_prefix(b"-").unwrap_or(&value);
-        values::bytes(digits, 0).map(drop).map_err(|_| "argument must be a number or a size".into())
+        values::bytes(digits, 0)
+            .map(drop)
+            .map_err(|_| "argument must be a number or a size, such as 10 or 512mb".into())
     } else {
         Ok(())
     }

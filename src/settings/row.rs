@@ -14,7 +14,7 @@ pub(super) struct Row {
     pub help: &'static str,
     /// CONFIG SET may change it.
     pub live: bool,
-    /// Kept out of `Debug`.
+    /// Kept out of logs and errors. It can also come from the file that `FANWIRE_<NAME>_FILE` names.
     pub secret: bool,
     set: Setter,
     /// The value for CONFIG GET, if that lists the setting.
@@ -67,6 +67,11 @@ impl Row {
 
     pub const fn secret(self) -> Self {
         Self { secret: true, ..self }
+    }
+
+    /// Rows that CONFIG GET does not list, such as `user`, are not shown anywhere else either.
+    pub fn may_hold_secrets(&self) -> bool {
+        self.secret || self.get.is_none()
     }
 
     /// A list may come as several words, or as one that holds them all, as it does from CONFIG SET.

@@ -105,6 +105,11 @@ fn a_bad_line_is_named_with_its_cause_and_without_passwords() {
         ("max-name-length 99999999999999gb", "must be a memory value"),
         ("bind 10.0.0", "must be an IP address"),
         ("tls-protocols TLSv1.1", "TLSv1.2 or TLSv1.3"),
+        ("port 7000 requirepass hunter2", "got '7000...'"),
+        ("port 7000 # hunter2", "got '7000...'"),
+        ("port redis://u:hunter2@h", "got 'redis://***@h'"),
+        ("tls.port 1", "did you mean 'tls-port'?"),
+        ("ts-port 1", "did you mean 'tls-port'?"),
         ("appendonly maybe", "must be 'yes' or 'no'"),
         ("hz often", "must be a number"),
         ("rename-command CONFIG hunter2", "rename-command: not supported"),
@@ -170,6 +175,51 @@ fn variables_that_are_not_settings_do_not_stop_the_start() {
     assert_eq!((loaded.settings.port, loaded.ignored), (6379, vec!["FANWIRE_BIN".to_owned()]));
     let error = load(&[], &[("FANWIRE_REQUIRE_PASS", "x")]).unwrap_err();
     assert!(error.starts_with("FANWIRE_REQUIRE_PASS: ") && error.ends_with("'requirepass'?"), "{error}");
+}
+
+#[test]
+fn a_near_miss_gets_a_warning_unless_it_has_always_stopped_the_start() {
+    for (variable, meant) in [
+        ("FANWIRE_UPSTREAM_URL", "FANWIRE_UPSTREAM?"),
+        ("FANWIRE_UPSTREAM_URL_FILE", "FANWIRE_UPSTREAM_FILE?"),
+        ("FANWIRE_TLS_CERTIFICATE", "FANWIRE_TLS_"),
+        ("FANWIRE_TIMEOUT_FILE", "FANWIRE_TIMEOUT?"),
+        ("FANWIRE_REQUIRE_PASS_FILE", "FANWIRE_REQUIREPASS_FILE?"),
+    ] {
+        let warnings = load(&[], &[(variable, "x")]).unwrap().warnings;
+        assert!(
+            matches!(&warnings[..], [line] if line.starts_with(variable) && line.contains(meant)),
+            "{warnings:?}"
+        );
+    }
+    for row in table::ROWS.iter().filter(|row| row.name.len() > 5) {
+        let variable = format!("FANWIRE_{}Q", row.name.to_uppercase().replace('-', "_"));
+        let is_strict = environment::STRICTLY_SPELT.split(' ').any(|name| name == row.name);
+        match load(&[], &[(&variable, "x")]) {
+            Ok(loaded) => assert!(!is_strict && loaded.warnings.len() == 1, "{variable}"),
+            Err(error) => assert!(is_strict, "{error}"),
+        }
+    }
+}
+
+#[test]
+fn every_secret_can_come_from_a_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let secret = " a secret that is long enough for any use ";
+    let saved = write(folder.path(), "secret", format!("\u{feff}{secret}\r\n"));
+    let empty = write(folder.path(), "empty", "\n");
+    for row in table::ROWS.iter().filter(|row| row.secret) {
+        let plain = format!("FANWIRE_{}", row.name.to_uppercase().replace('-', "_"));
+        let variable = format!("{plain}_FILE");
+        let outcome = |env: &[(&str, &str)]| load(&[], env).map(|loaded| loaded.settings.get(&[b"*"])).ok();
+        assert_eq!(outcome(&[(&variable, &saved)]), outcome(&[(&plain, secret)]), "{variable}");
+        assert_ne!(outcome(&[(&variable, &saved)]), outcome(&[]), "{variable}");
+        assert!(load(&[], &[(&variable, &empty)]).unwrap_err().ends_with("is empty"));
+        let error = load(&[], &[(&variable, "redis://u:hunter2@h")]).unwrap_err();
+        assert!(error.contains("cannot read") && !error.contains("hunter2"), "{error}");
+    }
+    let both = load(&[], &[("FANWIRE_REQUIREPASS_FILE", &saved), ("FANWIRE_REQUIREPASS", "plain")]).unwrap();
+    assert_eq!((both.settings.requirepass, both.warnings.len()), (b"plain".to_vec(), 1));
 }
 
 #[test]
