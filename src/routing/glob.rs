@@ -125,17 +125,62 @@ pub fn literal_suffix(mut pattern: &[u8]) -> &[u8] {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::VecDeque;
+
     use super::*;
 
-    /// Tries every length for every star.
-    fn by_brute_force(pattern: &[u8], text: &[u8]) -> bool {
-        match (pattern, text) {
-            ([b'*', rest @ ..], _) => (0..=text.len()).any(|skip| by_brute_force(rest, &text[skip..])),
-            (_, []) => pattern.is_empty(),
-            (_, [byte, text @ ..]) => {
-                let (accepted, len) = read_token(pattern, *byte);
-                accepted && by_brute_force(&pattern[len..], text)
+    enum Token {
+        Star,
+        OneOf(Vec<u8>),
+        NoneOf(Vec<u8>),
+    }
+
+    /// Spells out every class. It shares no code with the matcher, so it shares no fault either.
+    fn tokens(pattern: &[u8]) -> Vec<Token> {
+        let (mut tokens, mut rest) = (Vec::new(), VecDeque::from(pattern.to_vec()));
+        while let Some(first) = rest.pop_front() {
+            tokens.push(match first {
+                b'*' => Token::Star,
+                b'?' => Token::NoneOf(Vec::new()),
+                b'\\' => Token::OneOf(vec![rest.pop_front().unwrap_or(first)]),
+                b'[' if rest.front() == Some(&b'^') => {
+                    rest.pop_front();
+                    Token::NoneOf(members(&mut rest))
+                }
+                b'[' => Token::OneOf(members(&mut rest)),
+                _ => Token::OneOf(vec![first]),
+            });
+        }
+        tokens
+    }
+
+    fn members(rest: &mut VecDeque<u8>) -> Vec<u8> {
+        let mut members = Vec::new();
+        while let Some(first) = rest.pop_front().filter(|&first| first != b']') {
+            if first == b'\\' {
+                members.push(rest.pop_front().unwrap_or(first));
+            } else if rest.len() >= 2 && rest[0] == b'-' {
+                let (one, other) = (first as i8, rest[1] as i8);
+                members.extend((one..=other).chain(other..=one).map(|member| member as u8));
+                rest.drain(..2);
+            } else {
+                members.push(first);
             }
+        }
+        members
+    }
+
+    /// Tries every length for every star.
+    fn by_brute_force(pattern: &[Token], text: &[u8]) -> bool {
+        match (pattern, text) {
+            ([Token::Star, rest @ ..], _) => (0..=text.len()).any(|skip| by_brute_force(rest, &text[skip..])),
+            ([Token::OneOf(set), rest @ ..], [byte, text @ ..]) => {
+                set.contains(byte) && by_brute_force(rest, text)
+            }
+            ([Token::NoneOf(set), rest @ ..], [byte, text @ ..]) => {
+                !set.contains(byte) && by_brute_force(rest, text)
+            }
+            _ => pattern.is_empty() && text.is_empty(),
         }
     }
 
@@ -147,8 +192,8 @@ mod tests {
         };
         let mut matched = 0;
         for _ in 0..100_000 {
-            let (pattern, text) = (word(b"aaabb****??[]^-\\", 8), word(b"aaabb-*", 7));
-            let expected = by_brute_force(&pattern, &text);
+            let (pattern, text) = (word(b"aaabb****??[[]^--\\\xe9", 8), word(b"aaaabbb-*]^\\\xe9", 7));
+            let expected = by_brute_force(&tokens(&pattern), &text);
             assert_eq!(
                 matches(&pattern, &text),
                 expected,

@@ -162,7 +162,7 @@ fn denials_are_counted_by_cause() {
 #[test]
 fn no_message_comes_between_a_subscription_and_its_reply_when_a_kill_follows() {
     let server = Server::start(&[]);
-    let _flood = crate::traffic::Flood::start(&server, "c");
+    let flood = crate::traffic::Flood::start(&server, "c");
     for _ in 0..5 {
         let mut victim = server.client();
         let id = victim.call("CLIENT ID").integer();
@@ -170,5 +170,8 @@ fn no_message_comes_between_a_subscription_and_its_reply_when_a_kill_follows() {
         let mut client = server.client().resp3();
         client.send(&format!("SUBSCRIBE c ; CLIENT KILL ID {id}"));
         client.expect("subscribe c 1");
+        assert_eq!(crate::traffic::read_to_reply(&mut client).1.integer(), 1);
+        assert!(crate::traffic::number(&client.read()).is_some(), "the flood reaches the subscriber");
     }
+    flood.finish();
 }

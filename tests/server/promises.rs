@@ -304,14 +304,21 @@ fn a_count_in_a_subscribers_stream_agrees_with_the_messages_before_it() {
     let mut asker = server.client().resp3();
     asker.subscribe("news");
     let (mut joiner, mut joined) = (server.client().resp3(), 0);
-    let _joining = crate::traffic::Background::repeat(move || {
+    let joining = crate::traffic::Background::repeat(move || {
         joined += 1;
         joiner.send(&format!("PSUBSCRIBE p{joined}* ; PUBLISH news {joined}"));
         (0..2).for_each(|_| _ = joiner.read());
     });
-    for _ in 0..2000 {
-        asker.send("PUBSUB NUMPAT");
-        let (announced, count) = crate::traffic::read_to_reply(&mut asker);
-        assert!(announced.iter().all(|&patterns| patterns as i64 <= count.integer()));
+    let mut announced = 0;
+    for _ in 0..100 {
+        // Waiting for a message keeps the questions among the joins, however the threads are scheduled.
+        announced = number(&asker.read()).expect("a message").max(announced);
+        for _ in 0..20 {
+            asker.send("PUBSUB NUMPAT");
+            let (numbers, count) = read_to_reply(&mut asker);
+            announced = numbers.last().copied().unwrap_or(announced);
+            assert!(announced as i64 <= count.integer(), "{announced} were announced, and {count} counted");
+        }
     }
+    assert!(joining.finish().len() >= 100);
 }

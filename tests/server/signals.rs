@@ -106,10 +106,15 @@ fn nothing_new_is_taken_while_backlogs_drain() {
 #[test]
 fn a_stuck_subscriber_delays_the_exit_only_until_the_deadline() {
     let mut server = Server::start(&["--shutdown-timeout", "1"]);
-    let _stuck = narrow_subscriber(&server, "c");
-    publish_numbered(&mut server.client(), "c", 0..100, 30_000);
+    let mut stuck = narrow_subscriber(&server, "c");
+    assert_eq!(publish_numbered(&mut server.client(), "c", 0..100, 30_000), [1; 100]);
+    let before_signal = std::time::Instant::now();
     server.signal(Signal::TERM);
     assert_eq!(server.wait_for_exit().code(), Some(0));
+    // A busy machine can only make the wait longer.
+    assert!(before_signal.elapsed().as_secs() >= 1, "the server did not wait");
+    server.wait_for_log("shutdown-timeout passed");
+    assert!(std::iter::from_fn(|| stuck.try_read()).count() < 100, "the subscriber was not stuck");
 }
 
 #[test]

@@ -141,9 +141,13 @@ impl<T: Send + 'static> Background<T> {
     }
 }
 
+/// A test must not pass with its load gone, so a step that failed fails the test here too.
 impl<T> Drop for Background<T> {
     fn drop(&mut self) {
         self.stop.store(true, SeqCst);
+        if let Some(thread) = self.thread.take().filter(|_| !std::thread::panicking()) {
+            thread.join().expect("the background thread passes");
+        }
     }
 }
 
