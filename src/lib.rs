@@ -20,8 +20,21 @@
 //! ```
 //!
 //! The library sets no global allocator, signal handler or log subscriber. It logs with `tracing`.
+//!
+//! # Cargo features
+//!
+//! All are on by default. With `default-features = false` a broker still serves its host and Redis
+//! clients, and a setting that needs a missing feature fails [`Builder::start`].
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `tls` | The setting `tls-port` |
+//! | `relay` | [`Builder::upstream`], for Redis and NATS. It turns `tls` on. |
+//! | `cli` | The `fanwire` program, with its allocator, log and signals, and the module `cli` |
 
 #![deny(unsafe_code)]
+// The core has parts that only an optional module calls. The full build finds what none does.
+#![cfg_attr(not(feature = "default"), allow(dead_code, unused_imports))]
 // `internals` exports private types, which need not meet the standards of a public interface.
 #![cfg_attr(not(feature = "internals"), warn(missing_docs))]
 #![cfg_attr(feature = "internals", allow(clippy::len_without_is_empty, clippy::should_implement_trait))]
@@ -30,15 +43,18 @@ mod access;
 mod api;
 mod broker;
 mod budget;
+#[cfg(feature = "cli")]
 pub mod cli;
 mod client;
 mod commands;
 mod delivery;
+mod disabled;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;
 mod log;
 mod protocol;
+#[cfg(feature = "relay")]
 mod relay;
 mod routing;
 mod server;
@@ -47,6 +63,12 @@ mod settings;
 mod stats;
 mod sync;
 mod system;
+#[cfg(feature = "tls")]
 mod tls;
+
+#[cfg(not(feature = "relay"))]
+use disabled::relay;
+#[cfg(not(feature = "tls"))]
+use disabled::tls;
 
 pub use api::{Broker, Builder, Error, Message, Subscription};

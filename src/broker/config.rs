@@ -15,7 +15,7 @@ pub struct Config {
     pub settings: Arc<Settings>,
     pub users: Users,
     /// Present if there is a TLS port.
-    pub tls: Option<Arc<rustls::ServerConfig>>,
+    pub tls: Option<Arc<tls::ServerConfig>>,
     /// Differs between any two values of one server.
     pub version: u64,
 }

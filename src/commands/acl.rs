@@ -156,8 +156,7 @@ fn generate_password(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
         )));
     }
     let mut digits = vec![0; (bits as usize).div_ceil(4)];
-    let random = crate::tls::provider().secure_random;
-    random.fill(&mut digits).map_err(|_| refusal("the system gave no random bytes"))?;
+    getrandom::fill(&mut digits).map_err(|_| refusal("the system gave no random bytes"))?;
     digits.iter_mut().for_each(|digit| *digit = b"0123456789abcdef"[usize::from(*digit % 16)]);
     turn.replies().bulk(digits);
     Ok(())

@@ -11,13 +11,13 @@ use std::task::{Context, Poll, ready};
 use parking_lot::Mutex;
 use rustix::buffer::spare_capacity;
 use rustix::net::RecvFlags;
-use rustls::{ServerConfig, ServerConnection};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::input::Input;
 use crate::client::{Sink, Written};
 use crate::system::os;
+use crate::tls;
 
 /// A host program may not ignore `SIGPIPE`. Elsewhere the standard library sets a socket option.
 #[cfg(target_os = "linux")]
@@ -28,11 +28,17 @@ const SEND_FLAGS: i32 = 0;
 pub struct Socket {
     fd: AsyncFd<socket2::Socket>,
     /// Reading and writing share this state, so only this connection's reader and writer meet here.
-    tls: Option<Box<Mutex<ServerConnection>>>,
+    tls: Option<Box<Mutex<tls::Stream>>>,
 }
 
 /// The socket without TLS.
 struct Wire<'a>(&'a socket2::Socket);
+
+impl Read for Wire<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.0.read(buffer)
+    }
+}
 
 impl Write for Wire<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
@@ -55,8 +61,8 @@ impl Write for Wire<'_> {
 
 impl Socket {
     /// `socket` must not block.
-    pub fn new(socket: socket2::Socket, tls: Option<Arc<ServerConfig>>) -> io::Result<Self> {
-        let tls = tls.map(ServerConnection::new).transpose().map_err(io::Error::other)?;
+    pub fn new(socket: socket2::Socket, tls: Option<Arc<tls::ServerConfig>>) -> io::Result<Self> {
+        let tls = tls.map(tls::Stream::new).transpose()?;
         Ok(Self {
             fd: os::watch(socket, Interest::READABLE | Interest::WRITABLE)?,
             tls: tls.map(|tls| Box::new(Mutex::new(tls))),
@@ -68,7 +74,7 @@ impl Socket {
     }
 
     pub fn needs_flush(&self) -> bool {
-        self.tls.as_ref().is_some_and(|tls| tls.lock().wants_write())
+        self.tls.as_ref().is_some_and(|tls| tls.lock().needs_flush())
     }
 
     pub fn poll_readable(&self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -91,7 +97,7 @@ impl Socket {
                     }
                     received.map(|(len, _)| len > 0).map_err(io::Error::from)
                 }
-                Some(tls) => self.read_tls(&mut tls.lock(), buffer),
+                Some(tls) => tls.lock().read(&mut self.wire(), buffer),
             };
             match result {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => readiness.clear_ready(),
@@ -117,61 +123,15 @@ impl Socket {
         while self.discard_one_read().await {}
     }
 
-    /// Leaves no plain text behind in `tls`, so the socket's readiness says all there is to say.
-    fn read_tls(&self, tls: &mut ServerConnection, buffer: &mut Vec<u8>) -> io::Result<bool> {
-        let (start, room) = (buffer.len(), buffer.capacity() - buffer.len());
-        let mut received = 0;
-        // Bounded by what was received, since records may carry no data.
-        while received < room / 2 {
-            match tls.read_tls(&mut self.fd.get_ref()) {
-                Ok(0) => return Ok(buffer.len() > start),
-                Ok(len) => received += len,
-                Err(_) if received > 0 => break,
-                Err(error) => return Err(error),
-            }
-            let state = tls.process_new_packets();
-            // Handshake messages and alerts.
-            let _ = self.flush_tls(tls);
-            let (len, before) = (state.map_err(io::Error::other)?.plaintext_bytes_to_read(), buffer.len());
-            buffer.resize(before + len, 0);
-            tls.reader().read_exact(&mut buffer[before..])?;
-        }
-        Ok(true)
-    }
-
-    fn flush_tls(&self, tls: &mut ServerConnection) -> io::Result<()> {
-        while tls.wants_write() {
-            tls.write_tls(&mut Wire(self.fd.get_ref()))?;
-        }
-        Ok(())
-    }
-
-    /// Encrypts no further ahead than rustls's own buffer, so that the rest can still be dropped.
-    fn write_tls(&self, tls: &mut ServerConnection, parts: &[IoSlice<'_>]) -> io::Result<Written> {
-        self.flush_tls(tls)?;
-        let mut parts = parts.to_vec();
-        let (mut rest, mut bytes) = (&mut parts[..], 0);
-        while !rest.is_empty() {
-            let taken = tls.writer().write_vectored(rest)?;
-            bytes += taken;
-            match self.flush_tls(tls) {
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    return Ok(Written { bytes, needs_flush: true });
-                }
-                Err(error) => return Err(error),
-                Ok(()) if taken == 0 => return Err(ErrorKind::WriteZero.into()),
-                Ok(()) => IoSlice::advance_slices(&mut rest, taken),
-            }
-        }
-        Ok(Written { bytes, needs_flush: false })
+    #[inline]
+    fn wire(&self) -> Wire<'_> {
+        Wire(self.fd.get_ref())
     }
 
     /// Tells the peer that nothing more will come.
     pub fn finish_writing(&self) {
         if let Some(tls) = &self.tls {
-            let mut tls = tls.lock();
-            tls.send_close_notify();
-            let _ = self.flush_tls(&mut tls);
+            tls.lock().finish(&mut self.wire());
         }
         let _ = self.fd.get_ref().shutdown(Shutdown::Write);
     }
@@ -193,10 +153,12 @@ impl Sink for Socket {
     #[inline]
     fn try_write(&self, parts: &[IoSlice<'_>]) -> io::Result<Written> {
         match &self.tls {
-            None => Wire(self.fd.get_ref())
-                .write_vectored(parts)
-                .map(|bytes| Written { bytes, needs_flush: false }),
-            Some(tls) => self.write_tls(&mut tls.lock(), parts),
+            None => self.wire().write_vectored(parts).map(|bytes| Written { bytes, needs_flush: false }),
+            Some(tls) => {
+                let mut tls = tls.lock();
+                let bytes = tls.write(&mut self.wire(), parts)?;
+                Ok(Written { bytes, needs_flush: tls.needs_flush() })
+            }
         }
     }
 

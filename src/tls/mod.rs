@@ -1,6 +1,7 @@
-//! Builds the TLS configuration from the files that the settings name.
+//! TLS for clients: its configuration, from the files that the settings name, and its connections.
 
 mod chain;
+mod stream;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -10,7 +11,10 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
-use rustls::{RootCertStore, ServerConfig, version};
+use rustls::{RootCertStore, version};
+
+pub use rustls::ServerConfig;
+pub use stream::Stream;
 
 use crate::settings::{AuthClients, TlsSettings};
 

@@ -1,0 +1,17 @@
+//! Stands in for `relay`.
+
+use std::sync::Arc;
+
+use crate::broker::Hub;
+use crate::settings::Settings;
+
+pub fn check(settings: &Settings) -> Result<(), String> {
+    match settings.upstream {
+        None => Ok(()),
+        Some(_) => Err("upstream needs the Cargo feature `relay`, which this build lacks".to_owned()),
+    }
+}
+
+pub fn start(hub: &Arc<Hub>) -> Result<(), String> {
+    check(&hub.settings())
+}

@@ -1,0 +1,78 @@
+//! The server's end of one TLS connection. It is handed the socket, which must not block.
+
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
+use std::sync::Arc;
+
+use rustls::{ServerConfig, ServerConnection};
+
+pub struct Stream(ServerConnection);
+
+impl Stream {
+    pub fn new(config: Arc<ServerConfig>) -> io::Result<Self> {
+        ServerConnection::new(config).map(Self).map_err(io::Error::other)
+    }
+
+    pub fn is_handshaking(&self) -> bool {
+        self.0.is_handshaking()
+    }
+
+    /// Whether encrypted bytes are waiting for the socket.
+    pub fn needs_flush(&self) -> bool {
+        self.0.wants_write()
+    }
+
+    /// Appends plain text to `buffer`, and returns whether the input goes on. It keeps no plain text
+    /// back, so the socket's readiness says all there is to say.
+    pub fn read(&mut self, socket: &mut (impl Read + Write), buffer: &mut Vec<u8>) -> io::Result<bool> {
+        let (start, room) = (buffer.len(), buffer.capacity() - buffer.len());
+        let mut received = 0;
+        // Bounded by what was received, since records may carry no data.
+        while received < room / 2 {
+            match self.0.read_tls(socket) {
+                Ok(0) => return Ok(buffer.len() > start),
+                Ok(len) => received += len,
+                Err(_) if received > 0 => break,
+                Err(error) => return Err(error),
+            }
+            let state = self.0.process_new_packets();
+            // Handshake messages and alerts.
+            let _ = self.flush(socket);
+            let (len, before) = (state.map_err(io::Error::other)?.plaintext_bytes_to_read(), buffer.len());
+            buffer.resize(before + len, 0);
+            self.0.reader().read_exact(&mut buffer[before..])?;
+        }
+        Ok(true)
+    }
+
+    /// Returns how many bytes of `parts` it took. It encrypts no further ahead than rustls's own
+    /// buffer, so that the rest can still be dropped.
+    pub fn write(&mut self, socket: &mut impl Write, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+        self.flush(socket)?;
+        let mut parts = parts.to_vec();
+        let (mut rest, mut bytes) = (&mut parts[..], 0);
+        while !rest.is_empty() {
+            let taken = self.0.writer().write_vectored(rest)?;
+            bytes += taken;
+            match self.flush(socket) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) => return Err(error),
+                Ok(()) if taken == 0 => return Err(ErrorKind::WriteZero.into()),
+                Ok(()) => IoSlice::advance_slices(&mut rest, taken),
+            }
+        }
+        Ok(bytes)
+    }
+
+    /// Tells the peer that nothing more will come, if the socket has room for that.
+    pub fn finish(&mut self, socket: &mut impl Write) {
+        self.0.send_close_notify();
+        let _ = self.flush(socket);
+    }
+
+    fn flush(&mut self, socket: &mut impl Write) -> io::Result<()> {
+        while self.0.wants_write() {
+            self.0.write_tls(socket)?;
+        }
+        Ok(())
+    }
+}
