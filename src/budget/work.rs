@@ -54,4 +54,14 @@ impl Budget {
     pub fn is_spent(&self) -> bool {
         self.spent >= self.limit
     }
+
+    #[inline]
+    pub fn spent(&self) -> u64 {
+        self.spent
+    }
+
+    #[inline]
+    pub fn left(&self) -> usize {
+        usize::try_from(self.limit.saturating_sub(self.spent)).unwrap_or(usize::MAX)
+    }
 }

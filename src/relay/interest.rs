@@ -4,6 +4,8 @@
 //! a while after each moment at which it may have lost its last user.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
@@ -14,6 +16,9 @@ use crate::routing::{Kind, Name};
 
 pub type Key = (Kind, Name);
 
+/// The names of one command.
+pub type Keys = Arc<Vec<Key>>;
+
 /// How finely the time to let go is kept.
 pub const TICK: Duration = Duration::from_millis(250);
 /// A client that reconnects within about a second finds its names still subscribed.
@@ -21,18 +26,24 @@ const LINGER_TICKS: u32 = 4;
 /// With the next limit, keeps a command and its confirmations short enough not to hold up messages.
 const BATCH_NAMES_MAX: usize = 512;
 const BATCH_BYTES_MAX: usize = 256 * 1024;
+/// A command's first names, up to this many, go ahead of the later names of longer commands.
+const FIRST_NAMES_MAX: usize = 32;
+/// First names leave this many places of a batch, so that long commands always advance.
+const LATER_NAMES_MIN: usize = 128;
 
 pub struct Interest {
     entries: AHashMap<Key, Entry>,
     confirmed: usize,
-    /// Why each name that is neither confirmed nor asked for was refused.
+    /// Why the upstream last refused each name that it has not confirmed since.
     refusals: AHashMap<Key, Refusal>,
-    wanted: VecDeque<Key>,
-    /// How many names have ever joined `wanted`, and how many of them have been answered, in that order.
-    asked: u64,
-    answered: u64,
-    /// Each waits for `answered` to reach its number.
-    waiters: VecDeque<(u64, oneshot::Sender<()>)>,
+    /// Commands none of whose names have been looked at.
+    new_waiters: VecDeque<Waiter>,
+    /// Commands with more names, which take a batch each in turn.
+    long_waiters: VecDeque<Waiter>,
+    /// Commands whose last names are in the batch that is on its way.
+    last_waiters: Vec<Waiter>,
+    /// Long lists whose holds have ended, to be released a batch at a time.
+    releases: VecDeque<KeyRange>,
     checks: BTreeMap<u32, Vec<Key>>,
     origin: Instant,
     closed: bool,
@@ -43,6 +54,17 @@ pub struct Leftover {
     pub key: Key,
     /// A long command may be adding it to the routes, which would not show it yet.
     pub is_being_joined: bool,
+}
+
+struct Waiter {
+    unasked: KeyRange,
+    done: oneshot::Sender<()>,
+}
+
+/// The part of a list that is yet to be gone through.
+struct KeyRange {
+    keys: Keys,
+    range: Range<usize>,
 }
 
 struct Entry {
@@ -56,9 +78,41 @@ struct Entry {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum State {
+    Wanted,
+    /// In the batch that is on its way.
     Asked,
     Confirmed,
     Refused,
+}
+
+/// What one batch may still take.
+struct Allowance {
+    names: usize,
+    bytes: usize,
+}
+
+impl Allowance {
+    const BATCH: Self = Self { names: BATCH_NAMES_MAX, bytes: BATCH_BYTES_MAX };
+
+    fn is_left(&self) -> bool {
+        self.names > 0 && self.bytes > 0
+    }
+
+    fn take(&mut self, key: &Key) {
+        self.names -= 1;
+        self.bytes = self.bytes.saturating_sub(key.1.len());
+    }
+}
+
+impl KeyRange {
+    fn next(&mut self, allowance: &mut Allowance) -> Option<&Key> {
+        if !allowance.is_left() {
+            return None;
+        }
+        let key = &self.keys[self.range.next()?];
+        allowance.take(key);
+        Some(key)
+    }
 }
 
 impl Interest {
@@ -67,10 +121,10 @@ impl Interest {
             entries: AHashMap::new(),
             confirmed: 0,
             refusals: AHashMap::new(),
-            wanted: VecDeque::new(),
-            asked: 0,
-            answered: 0,
-            waiters: VecDeque::new(),
+            new_waiters: VecDeque::new(),
+            long_waiters: VecDeque::new(),
+            last_waiters: Vec::new(),
+            releases: VecDeque::new(),
             checks: BTreeMap::new(),
             origin: now,
             closed: false,
@@ -83,22 +137,56 @@ impl Interest {
 
     /// Keeps `key` until `release`. Returns whether the upstream has yet to confirm it.
     pub fn hold(&mut self, key: &Key) -> bool {
-        let new = Entry { state: State::Refused, holds: 0, check_at: None };
+        let new = Entry { state: State::Wanted, holds: 0, check_at: None };
         let entry = self.entries.entry(key.clone()).or_insert(new);
         entry.holds += 1;
         if entry.state == State::Refused {
-            entry.state = State::Asked;
-            self.wanted.push_back(key.clone());
-            self.asked += 1;
+            entry.state = State::Wanted;
         }
-        entry.state == State::Asked
+        entry.state != State::Confirmed
     }
 
-    pub fn release(&mut self, key: &Key, now: Instant) {
-        if let Some(entry) = self.entries.get_mut(key) {
-            entry.holds = entry.holds.saturating_sub(1);
+    /// Resolves once each of these held names has been confirmed or refused, and fails if the link breaks first.
+    /// If the receiver is dropped, the rest are not asked for.
+    pub fn ask(&mut self, keys: Keys) -> oneshot::Receiver<()> {
+        let (done, receiver) = oneshot::channel();
+        if !self.closed {
+            self.new_waiters.push_back(Waiter { unasked: KeyRange { range: 0..keys.len(), keys }, done });
+        }
+        receiver
+    }
+
+    /// Ends the holds on the first `count` of `keys`. Returns whether some are left for `release_more`.
+    pub fn release(&mut self, keys: &Keys, count: usize, now: Instant) -> bool {
+        !self.closed && self.release_batch(KeyRange { keys: keys.clone(), range: 0..count }, now)
+    }
+
+    pub fn release_more(&mut self, now: Instant) {
+        if let Some(list) = self.releases.pop_front() {
+            self.release_batch(list, now);
+        }
+    }
+
+    fn release_batch(&mut self, mut list: KeyRange, now: Instant) -> bool {
+        let mut allowance = Allowance::BATCH;
+        while let Some(key) = list.next(&mut allowance) {
+            let entry = self.entries.get_mut(key).expect("a name stays while it is held");
+            entry.holds -= 1;
             self.check_later(key, now);
         }
+        let is_unfinished = !list.range.is_empty();
+        if is_unfinished {
+            self.releases.push_front(list);
+        }
+        is_unfinished
+    }
+
+    pub fn has_releases(&self) -> bool {
+        !self.releases.is_empty()
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        !self.new_waiters.is_empty() || !self.long_waiters.is_empty()
     }
 
     pub fn check_later(&mut self, key: &Key, now: Instant) {
@@ -108,29 +196,62 @@ impl Interest {
         }
     }
 
-    /// Resolves once every name held so far has been confirmed or refused, and fails if the link breaks first.
-    pub fn answers(&mut self) -> oneshot::Receiver<()> {
-        let (sender, receiver) = oneshot::channel();
-        if !self.closed {
-            self.waiters.push_back((self.asked, sender));
-            self.wake_waiters();
-        }
-        receiver
+    pub fn has_refusals(&self) -> bool {
+        !self.refusals.is_empty()
     }
 
     pub fn refusal(&self, key: &Key) -> Option<&Refusal> {
         self.refusals.get(key)
     }
 
-    /// The next names to subscribe to. All of them must be given to `settle` before the next call.
+    /// The next names to subscribe to. Call `settle` with all of them, even if there are none, before the next call.
     pub fn take_wanted(&mut self) -> Vec<Key> {
-        take_batch(|| self.wanted.pop_front())
+        let mut batch = Vec::new();
+        let mut allowance =
+            Allowance { names: BATCH_NAMES_MAX - LATER_NAMES_MIN, bytes: BATCH_BYTES_MAX / 2 };
+        while allowance.is_left()
+            && let Some(waiter) = self.new_waiters.pop_front()
+        {
+            self.take_from(waiter, FIRST_NAMES_MAX, &mut allowance, &mut batch);
+        }
+        allowance.names += LATER_NAMES_MIN;
+        allowance.bytes += BATCH_BYTES_MAX / 2;
+        while allowance.is_left()
+            && let Some(waiter) = self.long_waiters.pop_front()
+        {
+            self.take_from(waiter, BATCH_NAMES_MAX, &mut allowance, &mut batch);
+        }
+        batch
+    }
+
+    fn take_from(
+        &mut self,
+        mut waiter: Waiter,
+        names_max: usize,
+        allowance: &mut Allowance,
+        batch: &mut Vec<Key>,
+    ) {
+        if waiter.done.is_closed() {
+            return;
+        }
+        for _ in 0..names_max {
+            let Some(key) = waiter.unasked.next(allowance) else { break };
+            if let Some(entry) = self.entries.get_mut(key).filter(|entry| entry.state == State::Wanted) {
+                entry.state = State::Asked;
+                batch.push(key.clone());
+            }
+        }
+        if waiter.unasked.range.is_empty() {
+            self.last_waiters.push(waiter);
+        } else {
+            self.long_waiters.push_back(waiter);
+        }
     }
 
     pub fn settle(&mut self, answers: Vec<(Key, Result<(), Refusal>)>, now: Instant) {
-        self.answered += answers.len() as u64;
         for (key, answer) in answers {
             let Some(entry) = self.entries.get_mut(&key) else { continue };
+            debug_assert!(entry.state == State::Asked, "only names that were asked for are answered");
             entry.state = if answer.is_ok() { State::Confirmed } else { State::Refused };
             if entry.holds == 0 {
                 self.check_later(&key, now);
@@ -143,7 +264,7 @@ impl Interest {
                 Err(refusal) => _ = self.refusals.insert(key, refusal),
             }
         }
-        self.wake_waiters();
+        self.last_waiters.drain(..).for_each(|waiter| _ = waiter.done.send(()));
     }
 
     /// The next names to check against the routes.
@@ -186,7 +307,6 @@ impl Interest {
         if self.entries.capacity() > 8 * self.entries.len().max(BATCH_NAMES_MAX) {
             self.entries.shrink_to_fit();
             self.refusals.shrink_to_fit();
-            self.wanted.shrink_to_fit();
         }
     }
 
@@ -199,12 +319,6 @@ impl Interest {
         })
     }
 
-    fn wake_waiters(&mut self) {
-        while self.waiters.front().is_some_and(|(asked, _)| *asked <= self.answered) {
-            _ = self.waiters.pop_front().map(|(_, waiter)| waiter.send(()));
-        }
-    }
-
     fn tick(&self, now: Instant) -> u32 {
         (now.saturating_duration_since(self.origin).as_millis() / TICK.as_millis()) as u32
     }
@@ -212,102 +326,15 @@ impl Interest {
 
 fn take_batch(mut next: impl FnMut() -> Option<Key>) -> Vec<Key> {
     let mut batch = Vec::new();
-    let mut bytes = 0;
-    while batch.len() < BATCH_NAMES_MAX && bytes < BATCH_BYTES_MAX {
-        let Some(key) = next() else { break };
-        bytes += key.1.len();
+    let mut allowance = Allowance::BATCH;
+    while allowance.is_left()
+        && let Some(key) = next()
+    {
+        allowance.take(&key);
         batch.push(key);
     }
     batch
 }
 
 #[cfg(test)]
-mod tests {
-    use tokio::sync::oneshot::error::TryRecvError;
-
-    use super::*;
-
-    fn key(name: &str) -> Key {
-        (Kind::Channel, Name::from(name.as_bytes()))
-    }
-
-    fn confirm_batch(interest: &mut Interest, now: Instant) -> usize {
-        let answers: Vec<_> = interest.take_wanted().into_iter().map(|key| (key, Ok(()))).collect();
-        let count = answers.len();
-        interest.settle(answers, now);
-        count
-    }
-
-    fn after(start: Instant, millis: u64) -> Instant {
-        start + Duration::from_millis(millis)
-    }
-
-    #[test]
-    fn asks_once_for_each_name_and_answers_after_the_last_batch() {
-        let now = Instant::now();
-        let mut interest = Interest::new(now);
-        for number in (0..600).chain(0..600) {
-            assert!(interest.hold(&key(&number.to_string())));
-        }
-        let mut answers = interest.answers();
-        assert_eq!(confirm_batch(&mut interest, now), 512);
-        assert_eq!(answers.try_recv(), Err(TryRecvError::Empty));
-        assert_eq!(confirm_batch(&mut interest, now), 88);
-        assert_eq!(answers.try_recv(), Ok(()));
-        assert!(!interest.hold(&key("7")));
-        assert_eq!(interest.confirmed(), 600);
-    }
-
-    #[test]
-    fn lets_go_a_second_after_the_last_use() {
-        let start = Instant::now();
-        let mut interest = Interest::new(start);
-        interest.hold(&key("a"));
-        confirm_batch(&mut interest, start);
-        interest.release(&key("a"), start);
-        interest.check_later(&key("a"), after(start, 900));
-        assert!(interest.take_due(after(start, 1900)).is_empty());
-        assert_eq!(interest.take_due(after(start, 2200)).len(), 1);
-        assert!(interest.forget(&key("a")));
-        assert_eq!(interest.confirmed(), 0);
-        assert!(interest.hold(&key("a")));
-    }
-
-    #[test]
-    fn keeps_a_name_that_was_used_while_the_routes_were_checked() {
-        let start = Instant::now();
-        let mut interest = Interest::new(start);
-        interest.hold(&key("a"));
-        confirm_batch(&mut interest, start);
-        interest.release(&key("a"), start);
-        assert_eq!(interest.take_due(after(start, 2000)).len(), 1);
-        interest.hold(&key("a"));
-        assert!(!interest.forget(&key("a")));
-        interest.release(&key("a"), after(start, 2000));
-        assert!(!interest.forget(&key("a")));
-        assert_eq!(interest.confirmed(), 1);
-    }
-
-    #[test]
-    fn asks_again_for_a_name_that_was_refused() {
-        let now = Instant::now();
-        let mut interest = Interest::new(now);
-        interest.hold(&key("a"));
-        interest.take_wanted();
-        interest.settle(vec![(key("a"), Err(Refusal("no".into())))], now);
-        assert!(interest.refusal(&key("a")).is_some());
-        assert!(interest.hold(&key("a")));
-        assert_eq!(confirm_batch(&mut interest, now), 1);
-        assert!(interest.refusal(&key("a")).is_none());
-    }
-
-    #[test]
-    fn closing_fails_present_and_future_waiters() {
-        let mut interest = Interest::new(Instant::now());
-        interest.hold(&key("a"));
-        let mut before = interest.answers();
-        assert_eq!(interest.close().count(), 1);
-        assert_eq!(before.try_recv(), Err(TryRecvError::Closed));
-        assert_eq!(interest.answers().try_recv(), Err(TryRecvError::Closed));
-    }
-}
+mod tests;

@@ -1,36 +1,58 @@
 //! What a kind of upstream must provide. Everything else in a relay is the same for all kinds.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
-use super::heartbeat::Heartbeat;
+use super::heartbeat::Silence;
 use super::node::Totals;
+use super::url::Address;
 use crate::broker::Hub;
 use crate::broker::upstream::{Forwarded, Refusal, Relayed};
+use crate::budget::Budget;
 use crate::routing::{Kind, Name};
 
-/// The error code of a command that failed for want of a link, and may succeed later.
+/// The error code of a command that failed for want of a working upstream, and may succeed later.
 pub const DOWN: &str = "UPSTREAMDOWN";
+
+/// The codes with which Redis tells of a state that passes. They say nothing about a name or a message.
+const PASSING_CODES: [&str; 7] =
+    ["BUSY", "OOM", "LOADING", "MASTERDOWN", "TRYAGAIN", "CLUSTERDOWN", "MISCONF"];
 
 /// Enough for any of an upstream's explanations, which may quote a name of any length.
 const QUOTED_CHARS_MAX: usize = 300;
+
+/// How many publishes a link takes from its queue before it writes.
+pub const PUBLISHES_PER_WRITE_MAX: usize = 256;
 
 /// Opens links to the servers of one upstream.
 pub trait Connector: Send + 'static {
     type Link: Link;
 
-    /// How many servers there are to try. It may change with each link that is opened.
-    fn servers(&self) -> usize;
+    /// The servers to try, of which there is at least one. A link may learn of more.
+    fn servers(&self) -> Vec<Address>;
 
-    fn address(&self, server: usize) -> String;
+    fn connect(
+        &mut self,
+        hub: &Hub,
+        server: &Address,
+        accept: Accept,
+    ) -> impl Future<Output = Result<Self::Link, ConnectError>> + Send;
+}
 
-    fn connect(&mut self, server: usize) -> impl Future<Output = Result<Self::Link, ConnectError>> + Send;
+/// Which servers an attempt to connect settles for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Accept {
+    Preferred,
+    LastResort,
 }
 
 pub enum ConnectError {
     /// Another attempt may succeed.
     Failed(String),
+    /// The server would do as a last resort.
+    NotPreferred,
     OwnUpstream,
 }
 
@@ -40,16 +62,21 @@ impl From<String> for ConnectError {
     }
 }
 
-/// One unbroken stream of messages. A link never reconnects: whatever may have cost it a message ends it.
+/// One unbroken stream of messages. Whatever may have cost a link a message ends it.
 pub trait Link: Send {
     fn address(&self) -> String;
 
+    /// What is wrong with the server, if it is only a last resort.
+    fn drawback(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Serves until the link breaks, and says why it did. Dropping the future closes the link.
-    fn serve(self, requests: Requests, inlet: &Inlet) -> impl Future<Output = String> + Send;
+    fn serve(self, requests: Requests, context: &LinkContext) -> impl Future<Output = String> + Send;
 }
 
 pub struct Requests {
-    pub changes: mpsc::Receiver<Change>,
+    pub names: mpsc::Receiver<NameRequest>,
     pub publishes: mpsc::Receiver<Publish>,
 }
 
@@ -61,7 +88,7 @@ pub enum Verb {
 
 /// Applies to all of its names or to none. A link answers it only after it has delivered every message that
 /// came before the upstream's confirmation.
-pub struct Change {
+pub struct NameRequest {
     pub verb: Verb,
     pub kind: Kind,
     pub names: Vec<Name>,
@@ -90,38 +117,56 @@ impl Receipt {
     }
 }
 
-/// Where a link hands in what it receives.
-pub struct Inlet {
+/// What a running link needs of its node.
+pub struct LinkContext {
     pub hub: Arc<Hub>,
-    pub heartbeat: Heartbeat,
+    /// Of the connection that brings messages. Any bytes end it, as a pong may be behind a long backlog.
+    pub silence: Silence,
     pub totals: Arc<Totals>,
 }
 
-impl Inlet {
+impl LinkContext {
+    /// Hands messages to the broker. While the lanes are behind it waits, and the backlog stays with the upstream.
     pub async fn deliver(&self, messages: &[Relayed<'_>]) {
-        if !messages.is_empty() {
-            self.totals.count_in(messages.len());
-            self.hub.deliver_relayed(messages).await;
+        if messages.is_empty() {
+            return;
         }
+        self.totals.count_in(messages.len());
+        let delivery = async {
+            self.hub.deliver_relayed(messages).await;
+            // A lane's task that was just woken sits in this worker's private slot until this task steps aside.
+            tokio::task::yield_now().await;
+            self.hub.wait_for_room().await;
+        };
+        self.silence.suspend(delivery).await;
     }
+}
 
-    /// Call between batches. While the lanes are behind, the backlog stays with the upstream.
-    pub async fn wait_for_room(&self) {
-        // A lane's task that was just woken sits in this worker's private slot until this task steps aside.
-        tokio::task::yield_now().await;
-        self.heartbeat.excuse(self.hub.wait_for_room()).await;
-    }
+/// The present value of `upstream-timeout`.
+pub fn timeout(hub: &Hub) -> Duration {
+    hub.settings().link.timeout
 }
 
 /// An upstream's error as a reply for a local client.
 pub fn refused(error: &str) -> Refusal {
     let error = printable(error);
-    Refusal(if error.starts_with(DOWN) { error } else { format!("ERR the upstream refused: {error}") })
+    Refusal(match error.split(' ').next().unwrap_or_default() {
+        DOWN => error,
+        code if PASSING_CODES.contains(&code) => format!("{DOWN} {error}"),
+        _ => format!("ERR the upstream refused: {error}"),
+    })
+}
+
+/// Whether the same request may succeed later.
+pub fn is_passing(refusal: &Refusal) -> bool {
+    refusal.0.starts_with(DOWN)
 }
 
 /// An upstream's text, fit for a reply or a log line.
-pub fn printable(text: &str) -> String {
-    text.chars().take(QUOTED_CHARS_MAX).map(|c| if c.is_control() { ' ' } else { c }).collect()
+pub fn printable(text: impl AsRef<[u8]>) -> String {
+    let text = text.as_ref();
+    let start = String::from_utf8_lossy(&text[..text.len().min(QUOTED_CHARS_MAX * size_of::<char>())]);
+    start.chars().take(QUOTED_CHARS_MAX).map(|c| if c.is_control() { ' ' } else { c }).collect()
 }
 
 /// Refuses what would make the upstream close the link, and so harm every client of this node.
@@ -130,4 +175,30 @@ pub fn check_size(what: &str, bytes: usize, bytes_max: usize) -> Result<(), Refu
         return Ok(());
     }
     Err(Refusal(format!("ERR {what} too large for the upstream: {bytes} bytes, and it takes {bytes_max}")))
+}
+
+/// Lets other tasks run whenever a long piece of the link's work has spent a budget.
+pub struct Pacer(Budget);
+
+impl Pacer {
+    /// About 0.2 ms.
+    const BUDGET: Budget = Budget::steps(70_000);
+    /// Looking a name up in a table that is too large for the cache, without the hashing.
+    const NAME_STEPS: usize = 64;
+
+    pub fn new() -> Self {
+        Self(Self::BUDGET)
+    }
+
+    pub async fn charge(&mut self, steps: usize) {
+        self.0.charge(steps);
+        if self.0.is_spent() {
+            self.0 = Self::BUDGET;
+            tokio::task::yield_now().await;
+        }
+    }
+
+    pub async fn charge_name(&mut self, name: &[u8]) {
+        self.charge(Self::NAME_STEPS + Budget::steps_for_bytes(name.len())).await;
+    }
 }

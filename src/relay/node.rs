@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use arc_swap::{ArcSwap, ArcSwapOption};
 use tokio::sync::{RwLock, watch};
 
-use super::session::{Session, down};
+use super::handle::{LinkHandle, down};
 use crate::broker::upstream::{Forwarded, Hold, LinkStatus, Pending, Refusal, Upstream};
 use crate::broker::{Hub, PublishError};
 use crate::routing::{Kind, Name};
@@ -20,11 +20,11 @@ pub struct Node {
     hub: Weak<Hub>,
     kind: &'static str,
     address: ArcSwap<String>,
-    /// The session of the link that exists, also while it is still resubscribing.
-    current: ArcSwapOption<Session>,
-    /// The session that takes commands.
-    open: RwLock<Option<Arc<Session>>>,
-    /// Whether `open` holds a session, for those who cannot wait for its lock.
+    /// The link that exists, also while it is still resubscribing.
+    current: ArcSwapOption<LinkHandle>,
+    /// The link that takes commands.
+    open: RwLock<Option<Arc<LinkHandle>>>,
+    /// Whether `open` holds a link, for those who cannot wait for its lock.
     up: AtomicBool,
     is_draining: AtomicBool,
     starting: watch::Sender<bool>,
@@ -61,14 +61,14 @@ impl Node {
         }
     }
 
-    pub fn connected(&self, session: &Arc<Session>, address: String) {
+    pub fn connected(&self, link: &Arc<LinkHandle>, address: String) {
         self.address.store(Arc::new(address));
-        self.current.store(Some(session.clone()));
+        self.current.store(Some(link.clone()));
     }
 
     /// Lets commands through. `resubscribed` says that subscribers stayed while the link was down: whatever
     /// they did about the first notice, they have missed more since, so they are told again.
-    pub async fn open(&self, hub: &Hub, session: &Arc<Session>, resubscribed: bool) {
+    pub async fn open(&self, hub: &Hub, link: &Arc<LinkHandle>, resubscribed: bool) {
         // Locked throughout, so that a client who has heard the notice finds the link open, and one who
         // subscribes now is not closed for a gap before its time.
         let mut open = self.open.write().await;
@@ -77,7 +77,7 @@ impl Node {
         if resubscribed {
             hub.announce_gap().await;
         }
-        *open = Some(session.clone());
+        *open = Some(link.clone());
         self.end_starting();
     }
 
@@ -96,8 +96,8 @@ impl Node {
         self.starting.send_replace(false);
     }
 
-    /// The open session, and the number of gaps before it.
-    async fn session(&self) -> Result<(Arc<Session>, u64), Refusal> {
+    /// The open link, and the number of gaps before it.
+    async fn link(&self) -> Result<(Arc<LinkHandle>, u64), Refusal> {
         let find = || async {
             let open = self.open.read().await;
             Some((open.clone()?, self.hub.upgrade()?.gaps()))
@@ -116,11 +116,11 @@ impl Node {
         messages: Vec<Forwarded>,
         atomic: bool,
     ) -> Result<Vec<Result<(), Refusal>>, Refusal> {
-        let (session, _) = self.session().await?;
+        let (link, _) = self.link().await?;
         if self.is_draining.load(Relaxed) {
             return Err(Refusal(format!("ERR {}", PublishError::ShuttingDown)));
         }
-        let results = session.publish(messages, atomic).await?;
+        let results = link.publish(messages, atomic).await?;
         let taken = results.iter().filter(|result| result.is_ok()).count();
         self.totals.messages_out.fetch_add(taken as u64, Relaxed);
         Ok(results)
@@ -131,9 +131,9 @@ impl Upstream for Arc<Node> {
     fn hold(&self, names: Vec<(Kind, Name)>) -> Pending<Result<Hold, Refusal>> {
         let node = self.clone();
         Box::pin(async move {
-            let (session, gaps_before) = node.session().await?;
-            let held = session.hold(names).await?;
-            if let Some((_, refusal)) = held.refusals().next() {
+            let (link, gaps_before) = node.link().await?;
+            let held = link.hold(Arc::new(names)).await?;
+            if let Some((_, refusal)) = held.refusals(1).await.pop() {
                 return Err(refusal);
             }
             Ok(Hold { gaps_before, guard: Box::new(held) })
@@ -151,21 +151,21 @@ impl Upstream for Arc<Node> {
     fn drain(&self) -> Pending<()> {
         let node = self.clone();
         Box::pin(async move {
-            // The lock orders this before any later publish that finds a session.
-            let session = {
+            // The lock orders this before any later publish that finds a link.
+            let link = {
                 let open = node.open.write().await;
                 node.is_draining.store(true, Relaxed);
                 open.clone()
             };
-            if let Some(session) = session {
-                session.drain().await;
+            if let Some(link) = link {
+                link.drain().await;
             }
         })
     }
 
     fn vacated(&self, kind: Kind, name: &Name) {
-        if let Some(session) = &*self.current.load() {
-            session.interest.lock().check_later(&(kind, name.clone()), Instant::now());
+        if let Some(link) = &*self.current.load() {
+            link.interest.lock().check_later(&(kind, name.clone()), Instant::now());
         }
     }
 
@@ -175,11 +175,7 @@ impl Upstream for Arc<Node> {
             address: String::clone(&self.address.load()),
             up: self.up.load(Relaxed),
             reconnects: self.totals.links.load(Relaxed).saturating_sub(1),
-            subscriptions: self
-                .current
-                .load()
-                .as_ref()
-                .map_or(0, |session| session.interest.lock().confirmed()),
+            subscriptions: self.current.load().as_ref().map_or(0, |link| link.interest.lock().confirmed()),
             messages_in: self.totals.messages_in.load(Relaxed),
             messages_out: self.totals.messages_out.load(Relaxed),
         }

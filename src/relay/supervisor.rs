@@ -5,66 +5,62 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ahash::HashSet;
 use tokio::sync::mpsc;
 
-use super::heartbeat::Heartbeat;
-use super::interest::{Key, Leftover};
-use super::keeper::Keeper;
-use super::link::{ConnectError, Connector, DOWN, Inlet, Link, Requests};
+use super::handle::LinkHandle;
+use super::heartbeat::{Silence, no_answer};
+use super::interest::{Keys, Leftover};
+use super::link::{Accept, ConnectError, Connector, Link, LinkContext, Pacer, Requests, is_passing, timeout};
+use super::names::NameSync;
 use super::node::Node;
-use super::session::Session;
+use super::url::Address;
 use crate::broker::upstream::Refusal;
-use crate::broker::{Hub, off_worker};
+use crate::broker::{Hub, is_reserved};
 
 const BACKOFF_MIN: Duration = Duration::from_millis(50);
 const BACKOFF_MAX: Duration = Duration::from_secs(2);
-/// While the upstream stays down, each server's reason is logged this often.
+/// While the upstream stays down, or the node stays on a last resort, that is logged this often.
 const REMINDER_PERIOD: Duration = Duration::from_secs(30);
-/// The keeper's largest batch, asked for one name at a time.
-const QUEUED_CHANGES_MAX: usize = 512;
+/// The largest batch of names, asked for one name at a time.
+const QUEUED_NAME_REQUESTS_MAX: usize = 512;
 
 pub struct Supervisor<C> {
     hub: Arc<Hub>,
     node: Arc<Node>,
+    servers: Servers<C>,
+    /// The names of the subscribers that outlived the last link that was up.
+    to_restore: Keys,
+}
+
+/// Goes round the upstream's servers.
+struct Servers<C> {
     connector: C,
-    /// For an attempt to connect, and for silence on a link.
-    timeout: Duration,
-    next_server: usize,
-    /// The names of the subscribers that outlived the last link.
-    to_restore: Vec<Key>,
+    next: usize,
     warn_from: Instant,
 }
 
-struct OwnUpstream(String);
+struct OwnUpstream(Address);
 
 impl<C: Connector> Supervisor<C> {
-    pub fn new(hub: Arc<Hub>, node: Arc<Node>, connector: C, timeout: Duration) -> Self {
-        Self {
-            hub,
-            node,
-            connector,
-            timeout,
-            next_server: 0,
-            to_restore: Vec::new(),
-            warn_from: Instant::now(),
-        }
+    pub fn new(hub: Arc<Hub>, node: Arc<Node>, connector: C) -> Self {
+        let servers = Servers { connector, next: 0, warn_from: Instant::now() };
+        Self { hub, node, servers, to_restore: Keys::default() }
     }
 
     /// Returns only with a reason why this node must not run.
     pub async fn run(mut self) -> String {
         let mut failures = 0;
         loop {
-            match self.connect().await {
+            let mut next = match self.servers.connect(&self.hub, Accept::LastResort).await {
+                Ok(link) => link,
                 Err(OwnUpstream(address)) => return format!("this node is its own upstream, at {address}"),
-                Ok(None) => {}
-                Ok(Some(link)) => {
-                    let since = Instant::now();
-                    self.serve(link).await;
-                    // A link that breaks at once is no reason to hurry back.
-                    if since.elapsed() > BACKOFF_MAX {
-                        failures = 0;
-                    }
+            };
+            while let Some(link) = next {
+                let since = Instant::now();
+                next = self.serve(link).await;
+                // A link that breaks at once is no reason to hurry back.
+                if since.elapsed() > BACKOFF_MAX {
+                    failures = 0;
                 }
             }
             self.node.end_starting();
@@ -73,22 +69,74 @@ impl<C: Connector> Supervisor<C> {
         }
     }
 
+    /// Runs a link to its end. Returns a better one, if that is what ended it.
+    async fn serve(&mut self, link: C::Link) -> Option<C::Link> {
+        let Self { hub, node, servers, to_restore } = self;
+        let (address, drawback) = (link.address(), link.drawback());
+        let (handle, publishes) = LinkHandle::new(hub.meter());
+        node.connected(&handle, address.clone());
+
+        let (requests, names) = mpsc::channel(QUEUED_NAME_REQUESTS_MAX);
+        let name_sync = NameSync { hub, link: &handle, requests };
+        let context =
+            LinkContext { hub: hub.clone(), silence: Silence::default(), totals: node.totals.clone() };
+        let mut better = None;
+        let reason = tokio::select! {
+            biased;
+            Err(Refusal(reason)) = restore(hub, node, &handle, to_restore, &address) => reason,
+            reason = context.silence.exceeds(|| timeout(hub)) => reason,
+            link = servers.find_better(hub, &address, drawback) => {
+                format!("the node moves to {}", better.insert(link).address())
+            }
+            never = name_sync.run() => match never {},
+            reason = link.serve(Requests { names, publishes }, &context) => reason,
+        };
+
+        let was_up = node.close(hub).await;
+        let leftovers = handle.close();
+        *to_restore = if was_up {
+            tracing::warn!(address, reason, "upstream link is down");
+            still_used(hub, leftovers).await
+        } else {
+            tracing::warn!(address, reason, "upstream link broke while resubscribing");
+            let keys = mem::take(to_restore);
+            still_used(hub, keys.iter().map(|key| Leftover { key: key.clone(), is_being_joined: false }))
+                .await
+        };
+        better
+    }
+}
+
+impl<C: Connector> Servers<C> {
     /// Tries each server once, starting after the one that was tried last.
-    async fn connect(&mut self) -> Result<Option<C::Link>, OwnUpstream> {
-        let warn = Instant::now() >= self.warn_from;
-        for _ in 0..self.connector.servers() {
-            let server = self.next_server % self.connector.servers();
-            self.next_server = server + 1;
-            let address = self.connector.address(server);
-            let reason = match tokio::time::timeout(self.timeout, self.connector.connect(server)).await {
-                Ok(Ok(link)) => {
-                    self.warn_from = Instant::now();
-                    return Ok(Some(link));
-                }
-                Ok(Err(ConnectError::OwnUpstream)) => return Err(OwnUpstream(address)),
-                Ok(Err(ConnectError::Failed(reason))) => reason,
-                Err(_) => format!("no answer for {} s", self.timeout.as_secs()),
-            };
+    async fn connect(&mut self, hub: &Hub, accept: Accept) -> Result<Option<C::Link>, OwnUpstream> {
+        let warn = accept == Accept::LastResort && Instant::now() >= self.warn_from;
+        let mut servers = self.connector.servers();
+        let first = self.next % servers.len();
+        servers.rotate_left(first);
+        let mut attempts: Vec<_> =
+            servers.into_iter().map(|server| (server, Accept::Preferred)).rev().collect();
+        self.next = first;
+        while let Some((server, settle_for)) = attempts.pop() {
+            self.next += usize::from(settle_for == Accept::Preferred);
+            let limit = timeout(hub);
+            let reason =
+                match tokio::time::timeout(limit, self.connector.connect(hub, &server, settle_for)).await {
+                    Ok(Ok(link)) => {
+                        self.warn_from = Instant::now();
+                        return Ok(Some(link));
+                    }
+                    Ok(Err(ConnectError::OwnUpstream)) => return Err(OwnUpstream(server)),
+                    Ok(Err(ConnectError::NotPreferred)) => {
+                        if accept == Accept::LastResort {
+                            attempts.insert(0, (server, accept));
+                        }
+                        continue;
+                    }
+                    Ok(Err(ConnectError::Failed(reason))) => reason,
+                    Err(_) => no_answer(limit),
+                };
+            let address = server.to_string();
             if warn {
                 tracing::warn!(address, reason, "cannot connect to the upstream");
                 self.warn_from = Instant::now() + REMINDER_PERIOD;
@@ -99,38 +147,19 @@ impl<C: Connector> Supervisor<C> {
         Ok(None)
     }
 
-    async fn serve(&mut self, link: C::Link) {
-        let address = link.address();
-        let (session, publishes) = Session::new();
-        self.node.connected(&session, address.clone());
-        let to_restore = mem::take(&mut self.to_restore);
-
-        let (sender, changes) = mpsc::channel(QUEUED_CHANGES_MAX);
-        let keeper = Keeper { hub: &self.hub, session: &session, changes: sender };
-        let inlet = Inlet {
-            hub: self.hub.clone(),
-            heartbeat: Heartbeat::default(),
-            totals: self.node.totals.clone(),
-        };
-        let reason = tokio::select! {
-            // First, so that the table has the names even if the link breaks at once.
-            biased;
-            Err(Refusal(reason)) = restore(&self.hub, &self.node, &session, to_restore, &address) => reason,
-            reason = inlet.heartbeat.stopped(self.timeout) => reason,
-            never = keeper.run() => match never {},
-            reason = link.serve(Requests { changes, publishes }, &inlet) => reason,
-        };
-
-        if self.node.close(&self.hub).await {
-            tracing::warn!(address, reason, "upstream link is down");
-        } else {
-            tracing::warn!(address, reason, "upstream link broke while resubscribing");
+    /// Resolves only if the present server has a drawback, with a link to one that has none.
+    async fn find_better(&mut self, hub: &Hub, address: &str, drawback: Option<&'static str>) -> C::Link {
+        let Some(drawback) = drawback else { return std::future::pending().await };
+        loop {
+            tracing::warn!(address, "{drawback}");
+            let since = Instant::now();
+            while since.elapsed() < REMINDER_PERIOD {
+                tokio::time::sleep(backoff(u32::MAX)).await;
+                if let Ok(Some(link)) = self.connect(hub, Accept::Preferred).await {
+                    return link;
+                }
+            }
         }
-        let is_used = |Leftover { key: (kind, name), is_being_joined }: &Leftover| {
-            *is_being_joined || self.hub.has_subscribers(*kind, name)
-        };
-        self.to_restore =
-            off_worker(|| session.close().filter(is_used).map(|leftover| leftover.key).collect());
     }
 }
 
@@ -138,34 +167,39 @@ impl<C: Connector> Supervisor<C> {
 async fn restore(
     hub: &Hub,
     node: &Node,
-    session: &Arc<Session>,
-    keys: Vec<Key>,
+    link: &Arc<LinkHandle>,
+    keys: &mut Keys,
     address: &str,
 ) -> Result<Infallible, Refusal> {
     let resubscribed = keys.len();
-    let held = session.clone().hold(keys).await?;
-    let mut forbidden = HashSet::default();
-    let mut reason = String::new();
-    for (key, refusal) in held.refusals() {
-        if refusal.0.starts_with(DOWN) {
-            return Err(refusal);
-        }
-        forbidden.insert(key.clone());
-        reason = refusal.0;
-    }
+    let held = link.hold(keys.clone()).await?;
+    let refusals = held.refusals(usize::MAX).await;
     drop(held);
-    if !forbidden.is_empty() {
-        // They would wait for ever on a name that brings nothing.
-        hub.close_subscribers_of(&forbidden).await;
-        tracing::warn!(
-            names = forbidden.len(),
-            reason,
-            "closed subscribers whose names the upstream refuses"
-        );
+    if let Some((_, passing)) = refusals.iter().find(|(_, refusal)| is_passing(refusal)) {
+        return Err(passing.clone());
     }
-    node.open(hub, session, resubscribed > 0).await;
+    if let Some((_, Refusal(reason))) = refusals.first() {
+        // They would wait for ever on a name that brings nothing.
+        hub.close_subscribers_of(&refusals.iter().map(|(key, _)| key.clone()).collect()).await;
+        tracing::warn!(names = refusals.len(), reason, "closed subscribers whose names the upstream refuses");
+    }
+    drop(refusals);
+    node.open(hub, link, resubscribed > 0).await;
+    *keys = Keys::default();
     tracing::info!(address, resubscribed, "upstream link is up");
     std::future::pending().await
+}
+
+async fn still_used(hub: &Hub, leftovers: impl Iterator<Item = Leftover>) -> Keys {
+    let mut used = Vec::new();
+    let mut pacer = Pacer::new();
+    for Leftover { key: (kind, name), is_being_joined } in leftovers {
+        pacer.charge_name(&name).await;
+        if !is_reserved(&name) && (is_being_joined || hub.has_subscribers(kind, &name)) {
+            used.push((kind, name));
+        }
+    }
+    Arc::new(used)
 }
 
 /// Doubles up to the limit, and is spread over its upper half so that nodes do not return in step.

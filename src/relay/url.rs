@@ -7,7 +7,23 @@ use std::net::Ipv6Addr;
 
 use percent_encoding::percent_decode_str;
 
-const SCHEMES: &str = "redis://, rediss://, redis+sentinel://, rediss+sentinel://, nats:// or tls://";
+const SCHEMES: &str =
+    "redis://, rediss://, valkey://, valkeys://, redis+sentinel://, rediss+sentinel://, nats:// or tls://";
+
+/// Parameters that tune client libraries. A URL is often shared with those, and a link has no use for them.
+const CLIENT_PARAMETERS: [&str; 11] = [
+    "protocol",
+    "db",
+    "client_name",
+    "decode_responses",
+    "family",
+    "health_check_interval",
+    "max_connections",
+    "retry_on_timeout",
+    "socket_connect_timeout",
+    "socket_keepalive",
+    "socket_timeout",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct UpstreamUrl {
@@ -35,46 +51,53 @@ pub struct Address {
     pub port: u16,
 }
 
-/// On NATS, a user with no password is a token.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub struct Login {
     pub user: Option<String>,
+    /// `None` if there was no colon. The user may then be a token on NATS, and a password on Redis.
     pub password: Option<String>,
 }
 
 impl UpstreamUrl {
     pub fn parse(text: &str) -> Result<Self, String> {
-        let (scheme, rest) = text.split_once("://").ok_or(format!("the URL must start with {SCHEMES}"))?;
+        let unknown_scheme = || format!("the URL must start with {SCHEMES}");
+        let (scheme, rest) = text.trim().split_once("://").ok_or_else(unknown_scheme)?;
         // NATS's tools take a list of whole URLs.
-        let rest = rest.replace(&format!(",{scheme}://"), ",\0");
-        if rest.contains("://") {
-            return Err("all servers in a list must have the same scheme".into());
-        }
-        let (authority, tail) = rest.split_at(rest.find(['/', '?', '#']).unwrap_or(rest.len()));
+        let mut urls: Vec<_> = rest.split(&format!("{scheme}://")).collect();
+        let last = urls.pop().unwrap_or_default();
+        let earlier: Option<Vec<_>> = urls.iter().map(|url| url.trim_end().strip_suffix(',')).collect();
+        let Some(mut authorities) =
+            earlier.filter(|_| !urls.iter().chain([&last]).any(|url| url.contains("://")))
+        else {
+            return Err("all servers in a list must have the same scheme, with commas between them".into());
+        };
+        let (authority, tail) = last.split_at(last.find(['/', '?', '#']).unwrap_or(last.len()));
+        authorities.push(authority);
         if tail.contains(['@', '#']) {
             return Err("percent-encode any '/', '?', '#' or '@' in a user name or password".into());
         }
         let (path, query) = tail.split_once('?').unwrap_or((tail, ""));
         let path = path.trim_matches('/');
 
-        let scheme = scheme.to_ascii_lowercase();
+        let scheme = scheme.to_ascii_lowercase().replace("valkey", "redis");
+        let mut sentinel_login = Login::default();
+        for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
+            read_parameter(parameter, &mut sentinel_login)?;
+        }
         let (system, default_port) = match scheme.as_str() {
+            "redis+sentinel" | "rediss+sentinel" => (sentinel(path, sentinel_login)?, 26379),
+            _ if sentinel_login != Login::default() => {
+                return Err("only a Sentinel URL takes sentinel-user and sentinel-password".into());
+            }
             // Channels belong to no database, so the number changes nothing.
             "redis" | "rediss" if path.bytes().all(|byte| byte.is_ascii_digit()) => (System::Redis, 6379),
             "redis" | "rediss" => return Err("the path of a Redis URL can only be a database number".into()),
-            "redis+sentinel" | "rediss+sentinel" => (sentinel(path, query)?, 26379),
             "nats" | "tls" if path.is_empty() => (System::Nats, 4222),
             "nats" | "tls" => return Err("a NATS URL has no path".into()),
-            _ => return Err(format!("the URL must start with {SCHEMES}")),
+            _ => return Err(unknown_scheme()),
         };
-        if !query.is_empty() && !matches!(system, System::Sentinel { .. }) {
-            return Err("only a Sentinel URL takes parameters".into());
-        }
 
-        let (servers, login) = servers_and_login(authority, default_port)?;
-        if system != System::Nats && login.user.is_some() && login.password.is_none() {
-            return Err("give Redis credentials as user:password@ or :password@".into());
-        }
+        let (servers, login) = servers_and_login(&authorities, default_port)?;
         if system == System::Nats && login.user.is_none() && login.password.is_some() {
             return Err("give NATS credentials as user:password@ or token@".into());
         }
@@ -82,17 +105,34 @@ impl UpstreamUrl {
     }
 }
 
-fn sentinel(path: &str, query: &str) -> Result<System, String> {
+fn read_parameter(parameter: &str, sentinel_login: &mut Login) -> Result<(), String> {
+    let (name, value) = parameter.split_once('=').unwrap_or((parameter, ""));
+    match (name, value.to_ascii_lowercase().as_str()) {
+        ("sentinel-user", _) => sentinel_login.user = decode(value)?,
+        ("sentinel-password", _) => sentinel_login.password = decode(value)?,
+        ("ssl_cert_reqs", "required" | "cert_required") | ("ssl_check_hostname", "true") => {}
+        ("ssl_cert_reqs" | "ssl_check_hostname", _) => {
+            return Err(
+                "the server's certificate is always checked: name its issuer in upstream-ca-cert-file, \
+                        and set upstream-verify-hostname no if it lacks the host's name"
+                    .into(),
+            );
+        }
+        _ if CLIENT_PARAMETERS.contains(&name) => {}
+        _ => {
+            return Err(
+                "the URL has a parameter that is not known: credentials go before the host, and TLS \
+                        files in the upstream-* settings"
+                    .into(),
+            );
+        }
+    }
+    Ok(())
+}
+
+fn sentinel(path: &str, login: Login) -> Result<System, String> {
     if path.is_empty() || path.contains(['/', '&', '=']) {
         return Err("a Sentinel URL ends with the master's name, as in redis+sentinel://host/mymaster".into());
-    }
-    let mut login = Login::default();
-    for parameter in query.split('&').filter(|parameter| !parameter.is_empty()) {
-        match parameter.split_once('=') {
-            Some(("sentinel-user", user)) => login.user = decode(user)?,
-            Some(("sentinel-password", password)) => login.password = decode(password)?,
-            _ => return Err("a Sentinel URL takes only sentinel-user and sentinel-password".into()),
-        }
     }
     if login.user.is_some() && login.password.is_none() {
         return Err("sentinel-user needs sentinel-password".into());
@@ -100,23 +140,33 @@ fn sentinel(path: &str, query: &str) -> Result<System, String> {
     Ok(System::Sentinel { master: decode(path)?.unwrap_or_default(), login })
 }
 
-fn servers_and_login(authority: &str, default_port: u16) -> Result<(Vec<Address>, Login), String> {
+fn servers_and_login(authorities: &[&str], default_port: u16) -> Result<(Vec<Address>, Login), String> {
     let mut servers = Vec::new();
     let mut login = None;
-    for part in authority.split(",\0") {
-        let (credentials, hosts) = part.rsplit_once('@').unwrap_or(("", part));
-        if !credentials.is_empty() {
-            let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
-            let given = Login { user: decode(user)?, password: decode(password)? };
+    for authority in authorities {
+        let (credentials, hosts) = authority.rsplit_once('@').unwrap_or(("", authority));
+        if !matches!(credentials, "" | ":") {
+            let given = match credentials.split_once(':') {
+                Some((user, password)) => {
+                    Login { user: decode(user)?, password: Some(decode(password)?.unwrap_or_default()) }
+                }
+                None => Login { user: decode(credentials)?, password: None },
+            };
             if *login.get_or_insert_with(|| given.clone()) != given {
                 return Err("all servers in a list must have the same credentials".into());
             }
         }
         for host in hosts.split(',') {
-            servers.push(Address::parse(host, default_port)?);
+            servers.push(Address::parse(host.trim(), default_port)?);
         }
     }
     Ok((servers, login.unwrap_or_default()))
+}
+
+impl Login {
+    pub fn has_password(&self) -> bool {
+        self.password.as_ref().is_some_and(|password| !password.is_empty())
+    }
 }
 
 fn decode(text: &str) -> Result<Option<String>, String> {
@@ -183,6 +233,10 @@ mod tests {
                 "a:6379 [::1]:2 [::2]:6379",
                 login("u", "p,@:/"),
             ),
+            ("valkey://u@a, b\n", System::Redis, false, "a:6379 b:6379", login("u", "")),
+            ("valkeys://a/0?protocol=3&ssl_cert_reqs=required", System::Redis, true, "a:6379", login("", "")),
+            ("redis://:p, w@a", System::Redis, false, "a:6379", login("", "p, w")),
+            ("nats://a, nats://b", System::Nats, false, "a:4222 b:4222", login("", "")),
             ("nats://token@a,b:2", System::Nats, false, "a:4222 b:2", login("token", "")),
             ("tls://u:p@a:1,tls://u:p@b:2,tls://c", System::Nats, true, "a:1 b:2 c:4222", login("u", "p")),
         ] {
@@ -214,12 +268,13 @@ mod tests {
             ("redis://:secret@a:65536", "a port must"),
             ("redis://user:1/secret@a", "percent-encode"),
             ("redis://:secret%ff@a", "not UTF-8"),
-            ("redis://secret@a", ":password@"),
+            ("rediss://:secret@a?ssl_cert_reqs=none", "always checked"),
+            ("redis://a?sentinel-password=secret", "only a Sentinel"),
             ("redis://a/secret", "database number"),
-            ("redis://a?password=secret", "only a Sentinel"),
+            ("redis://a?password=secret", "not known"),
             ("redis+sentinel://:secret@a", "master's name"),
             ("redis+sentinel://a/main&sentinel-password=secret", "master's name"),
-            ("redis+sentinel://a/main?password=secret", "takes only"),
+            ("redis+sentinel://a/main?password=secret", "not known"),
             ("redis+sentinel://a/main?sentinel-user=secret", "needs sentinel-password"),
             ("nats://:secret@a", "token@"),
             ("nats://a/secret", "no path"),

@@ -214,7 +214,8 @@ pub(super) static ROWS: &[Row] = &[
     row("upstream-timeout", "SECONDS", "5")
         .one(|s, v| integer(v, 1, 3600).map(|value| s.link.timeout = Duration::from_secs(value)))
         .get(|s| show(s.link.timeout.as_secs()))
-        .help("Silence after which the link to the upstream counts as broken."),
+        .help("Silence after which the link to the upstream counts as broken.")
+        .live(),
     row("upstream-ca-cert-file", "PATH", "\"\"")
         .one(|s, v| path(v).map(|value| s.link.ca_cert_file = value))
         .get(|s| show_path(s.link.ca_cert_file.as_deref()))
@@ -227,10 +228,14 @@ pub(super) static ROWS: &[Row] = &[
         .one(|s, v| path(v).map(|value| s.link.key_file = value))
         .get(|s| show_path(s.link.key_file.as_deref()))
         .help("Its private key, in PEM and not encrypted."),
+    row("upstream-verify-hostname", "yes|no", "yes")
+        .one(|s, v| switch(v).map(|value| s.link.verify_hostname = value))
+        .get(|s| show_switch(s.link.verify_hostname))
+        .help("Whether the upstream's certificate must name its host. Its issuer is always checked."),
     row("upstream-credentials-file", "PATH", "\"\"")
         .one(|s, v| path(v).map(|value| s.link.credentials_file = value))
         .get(|s| show_path(s.link.credentials_file.as_deref()))
-        .help("A NATS .creds file, or a file with an NKey seed."),
+        .help("The upstream's password, or a NATS .creds file or NKey seed. Read for each connection."),
     row("upstream-subject-prefix", "SUBJECT", "fanwire")
         .one(|s, v| utf8(v).map(|value| s.link.subject_prefix = value))
         .get(|s| show(&s.link.subject_prefix))

@@ -45,6 +45,7 @@ pub struct LinkSettings {
     pub ca_cert_file: Option<PathBuf>,
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
+    pub verify_hostname: bool,
     pub credentials_file: Option<PathBuf>,
     pub subject_prefix: String,
 }
@@ -56,6 +57,7 @@ impl Default for LinkSettings {
             ca_cert_file: None,
             cert_file: None,
             key_file: None,
+            verify_hostname: true,
             credentials_file: None,
             subject_prefix: "fanwire".into(),
         }

@@ -1,17 +1,13 @@
 //! Upstreams of each kind, ready for use.
 
 use std::ffi::OsString;
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
-use std::thread;
-use std::time::Duration;
 
-use crate::support::peers::{Peer, stable_port};
-use crate::support::{Client, eventually};
+use crate::support::peers::{Peer, nats_server, stable_port};
+use crate::support::{Client, eventually, fanwire_path};
 
 /// A fanwire that can be frozen, killed and restarted on its port.
 pub fn fanwire(args: &[&str]) -> Peer {
-    Peer::start(env!("CARGO_BIN_EXE_fanwire"), "ready to accept connections", |port, _| {
+    Peer::start(fanwire_path(), "ready to accept connections", |port, _| {
         ["--port", &port.to_string(), "--workers", "2"].iter().chain(args).map(OsString::from).collect()
     })
 }
@@ -25,29 +21,6 @@ pub fn list_url(scheme: &str, servers: &[Peer], first: usize) -> String {
     let addresses =
         servers.iter().cycle().skip(first).take(servers.len()).map(|server| server.addr().to_string());
     format!("{scheme}://{}", addresses.collect::<Vec<_>>().join(","))
-}
-
-/// The URL of a proxy to a loopback port. It pauses after each piece that it passes back to its client.
-pub fn proxy(port: u16, pause: Duration) -> String {
-    fn pass(mut from: TcpStream, mut to: TcpStream, pause: Duration) {
-        let mut piece = vec![0; 64 * 1024];
-        to.set_nodelay(true).unwrap();
-        while from.read(&mut piece).is_ok_and(|count| count > 0 && to.write_all(&piece[..count]).is_ok()) {
-            thread::sleep(pause);
-        }
-        _ = to.shutdown(std::net::Shutdown::Both);
-    }
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("redis://{}", listener.local_addr().unwrap());
-    thread::spawn(move || {
-        for front in listener.incoming().flatten() {
-            let Ok(back) = TcpStream::connect(("127.0.0.1", port)) else { continue };
-            let (front_copy, back_copy) = (front.try_clone().unwrap(), back.try_clone().unwrap());
-            thread::spawn(move || pass(front_copy, back_copy, Duration::ZERO));
-            thread::spawn(move || pass(back, front, pause));
-        }
-    });
-    url
 }
 
 pub fn redis_cluster() -> [Peer; 3] {
@@ -77,13 +50,35 @@ pub fn nats_cluster() -> [Peer; 3] {
     let servers = routes
         .each_ref()
         .map(|own| Peer::nats(&["--cluster_name", "test", "--cluster", own, "--routes", &all]));
-    for server in &servers {
-        eventually("the cluster forms", || {
-            let info = crate::nats_client::NatsClient::connect(server).info;
-            servers.iter().all(|member| info.contains(&format!("\"{}\"", member.addr())))
-        });
-    }
+    servers.iter().for_each(|server| wait_for_members(server, &servers));
     servers
+}
+
+/// Waits until a NATS server tells its clients of all `members`.
+pub fn wait_for_members(server: &Peer, members: &[Peer]) {
+    eventually("the cluster forms", || {
+        let info = crate::nats_client::NatsClient::connect(server).info;
+        members.iter().all(|member| info.contains(&format!("\"{}\"", member.addr())))
+    });
+}
+
+pub fn nats_with(config: &str) -> Peer {
+    Peer::start(nats_server(), "Server is ready", |port, folder| {
+        let file = folder.join("nats.conf");
+        std::fs::write(&file, format!("listen: 127.0.0.1:{port}\n{config}\n")).unwrap();
+        vec!["--config".into(), file.into()]
+    })
+}
+
+/// A master and its replica, both with these settings.
+pub fn replicated(args: &[&str]) -> [Peer; 2] {
+    let args = [args, &["--repl-diskless-sync-delay", "0"]].concat();
+    let master = Peer::redis(&args);
+    let replica =
+        Peer::redis(&[&args[..], &["--replicaof", "127.0.0.1", &master.port().to_string()]].concat());
+    replica.wait_for_log("Finished with success");
+    master.wait_for_log("Synchronization with replica");
+    [master, replica]
 }
 
 /// A master and its replica, which want the password `for-redis`, and a Sentinel that wants `for-sentinel`.
@@ -95,12 +90,8 @@ pub struct Monitored {
 
 impl Monitored {
     pub fn start() -> Self {
-        let access =
-            ["--requirepass", "for-redis", "--masterauth", "for-redis", "--repl-diskless-sync-delay", "0"];
-        let master = Peer::redis(&access);
-        let port = master.port().to_string();
-        let replica = Peer::redis(&[&access[..], &["--replicaof", "127.0.0.1", &port]].concat());
-        replica.wait_for_log("Finished with success");
+        let [master, replica] = replicated(&["--requirepass", "for-redis", "--masterauth", "for-redis"]);
+        let port = master.port();
         let sentinel = Peer::sentinel(&format!(
             "requirepass for-sentinel\nsentinel monitor main 127.0.0.1 {port} 1\nsentinel auth-pass main for-redis\n\
              sentinel down-after-milliseconds main 3000\nsentinel failover-timeout main 5000"

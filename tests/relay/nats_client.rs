@@ -1,4 +1,4 @@
-//! Just enough of a native NATS client, for text payloads.
+//! A native NATS client that sends any bytes, which no client library would.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::TcpStream;
@@ -17,43 +17,15 @@ impl NatsClient {
         let stream = TcpStream::connect(server.addr()).unwrap();
         stream.set_read_timeout(Some(PATIENCE)).unwrap();
         let mut client = Self { stream: BufReader::new(stream), info: String::new() };
-        client.info = client.line();
-        client.send("CONNECT {\"verbose\":false}");
+        client.stream.read_line(&mut client.info).unwrap();
         client
     }
 
-    pub fn subscribe(&mut self, subject: &str) {
-        self.send(&format!("SUB {subject} 1\r\nPING"));
-        self.line_starting("PONG");
-    }
-
-    pub fn publish(&mut self, subject: &str, payload: &str) {
-        self.send(&format!("PUB {subject} {}\r\n{payload}", payload.len()));
-    }
-
-    /// The next message's subject and payload, with a space between.
-    pub fn receive(&mut self) -> String {
-        let header = self.line_starting("MSG ");
-        format!("{} {}", header.split(' ').nth(1).unwrap(), self.line())
-    }
-
-    fn send(&mut self, lines: &str) {
-        self.stream.get_mut().write_all(format!("{lines}\r\n").as_bytes()).unwrap();
-    }
-
-    fn line_starting(&mut self, start: &str) -> String {
-        loop {
-            match self.line() {
-                line if line.starts_with(start) => return line,
-                line if line == "PING" => self.send("PONG"),
-                line => assert!(line.starts_with("INFO"), "expected {start}, got {line:?}"),
-            }
-        }
-    }
-
-    fn line(&mut self) -> String {
-        let mut line = String::new();
-        self.stream.read_line(&mut line).unwrap();
-        line.trim_end().to_owned()
+    /// Returns once the server has taken the bytes.
+    pub fn send_raw(&mut self, bytes: &[u8]) {
+        let login = b"CONNECT {\"verbose\":false,\"pedantic\":false,\"headers\":true}\r\n";
+        self.stream.get_mut().write_all(&[login, bytes, b"PING\r\n"].concat()).unwrap();
+        let mut lines = (&mut self.stream).lines().map(Result::unwrap);
+        assert_eq!(lines.find(|line| !line.starts_with("INFO") && line != "PING").as_deref(), Some("PONG"));
     }
 }

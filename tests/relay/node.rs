@@ -3,6 +3,8 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use tempfile::NamedTempFile;
+
 use crate::support::{Client, Server, Value, eventually};
 
 pub const LOST: &str = "__fanwire__:lost";
@@ -24,6 +26,13 @@ pub fn start(url: &str, args: &[&str]) -> Server {
 #[track_caller]
 pub fn wait_for_link(node: &Server, status: &str) {
     eventually(&format!("the link is {status}"), || link_field(node, "upstream_link_status") == status);
+}
+
+/// Waits until the link is up, to the server at `address`.
+#[track_caller]
+pub fn wait_for_server(node: &Server, address: impl ToString) {
+    eventually("the node moves", || link_field(node, "upstream_address") == address.to_string());
+    wait_for_link(node, "up");
 }
 
 #[track_caller]
@@ -71,4 +80,22 @@ pub fn wait_for_route(from: &Server, to: &Server) {
         publisher.publish(&channel, "");
         listener.call("PING").to_string().starts_with("message")
     });
+}
+
+pub fn file_with(text: &str) -> NamedTempFile {
+    let file = NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    file
+}
+
+pub fn credentials_flag(file: &NamedTempFile) -> [&str; 2] {
+    ["--upstream-credentials-file", file.path().to_str().unwrap()]
+}
+
+/// Shows that a subscriber of `c` is still served, and that the link never broke.
+#[track_caller]
+pub fn assert_undisturbed(node: &Server, listener: &mut Client) {
+    node.client().publish("c", "still here");
+    listener.expect("message c still here");
+    assert_eq!(node.client().info("upstream_gaps"), 0);
 }

@@ -3,8 +3,9 @@
 use std::thread;
 use std::time::Duration;
 
-use crate::backbone::{fanwire, proxy, url};
+use crate::backbone::{fanwire, url};
 use crate::node::{self, GAP_NOTICE, LOST, assert_error, http_get, subscriber};
+use crate::proxy::Proxy;
 use crate::scenarios::{self, Order, Witnesses};
 use crate::support::{Authority, Client, Server, Signal, eventually};
 
@@ -105,7 +106,8 @@ fn an_upstream_that_drops_messages_leaves_no_silent_gap() {
 fn publishers_are_slowed_to_the_pace_of_the_way_back() {
     const MESSAGES: usize = 48;
     let upstream = fanwire(&["--client-output-buffer-limit", "pubsub 12mb 0 0"]);
-    let node = node::start(&proxy(upstream.port(), Duration::from_millis(2)), &[]);
+    let node =
+        node::start(&Proxy::slow(upstream.port(), Duration::ZERO, Duration::from_millis(2)).url(), &[]);
     let (mut listener, mut publisher) = (subscriber(&node, &["c"]), node.client());
     thread::scope(|scope| {
         scope.spawn(|| (0..MESSAGES).for_each(|_| assert_eq!(publisher.publish("c", vec![0; 1 << 20]), 1)));

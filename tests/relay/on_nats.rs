@@ -3,10 +3,13 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use crate::backbone::{list_url, nats_cluster, url};
+use futures_util::StreamExt;
+
+use crate::backbone::{list_url, nats_cluster, url, wait_for_members};
 use crate::nats_client::NatsClient;
-use crate::node::{self, assert_error, assert_relays, subscriber};
+use crate::node::{self, assert_error, assert_relays, assert_undisturbed, subscriber};
 use crate::scenarios::{self, Order};
+use crate::support::PATIENCE;
 use crate::support::peers::{Peer, stable_port};
 
 #[test]
@@ -88,20 +91,73 @@ fn native_clients_share_the_channels() {
     let node = node::start(&url("nats", &upstream), &["--upstream-subject-prefix", "app.events"]);
     let mut listener = subscriber(&node, &["news.sport"]);
     listener.check("PSUBSCRIBE room:4?", "psubscribe room:4? 2");
-    let mut native = NatsClient::connect(&upstream);
-    native.subscribe("app.events.out.*");
-    for subject in ["news.sport", "room:.52", "room:.42"] {
-        native.publish(&format!("app.events.{subject}"), "in");
-    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let exchange = async {
+        let native = async_nats::connect(url("nats", &upstream)).await.unwrap();
+        let mut messages = native.subscribe("app.events.out.*").await.unwrap();
+        // The last one's return shows that the server has taken the subscription.
+        for subject in ["news.sport", "room:.52", "room:.42", "out.0"] {
+            native.publish(format!("app.events.{subject}"), "in".into()).await.unwrap();
+        }
+        assert_eq!(messages.next().await.unwrap().subject.as_str(), "app.events.out.0");
+        node.client().publish("out.1", "hello");
+        messages.next().await.unwrap()
+    };
+    let message = runtime.block_on(async { tokio::time::timeout(PATIENCE, exchange).await }).unwrap();
+    assert_eq!((message.subject.as_str(), &message.payload[..]), ("app.events.out.1", &b"hello"[..]));
     listener.expect("message news.sport in");
     listener.expect("pmessage room:4? room:42 in");
-    node.client().publish("out.1", "hello");
-    assert_eq!(native.receive(), "app.events.out.1 hello");
 }
 
 #[test]
 #[ignore = "needs NATS: run scripts/test"]
-fn a_burst_beyond_the_client_library_s_queue_loses_nothing() {
+fn odd_headers_and_subjects_of_native_clients_harm_nobody() {
+    let upstream = Peer::nats(&[]);
+    let node = node::start(&url("nats", &upstream), &[]);
+    let (mut listener, mut by_pattern) = (subscriber(&node, &["c"]), node.client());
+    by_pattern.check("PSUBSCRIBE odd.*", "psubscribe odd.* 1");
+    let mut native = NatsClient::connect(&upstream);
+    native.send_raw(b"HPUB fanwire.c reply 23 24\r\nNATS/1.0\r\nMy Key: b\r\n\r\nx\r\n");
+    native.send_raw(b"PUB fanwire.odd.\xff\xfe 1\r\ny\r\n");
+    listener.expect("message c x");
+    assert_eq!(by_pattern.read().items()[2].bytes(), b"odd.\xff\xfe");
+    assert_undisturbed(&node, &mut listener);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn a_pattern_that_is_too_costly_closes_its_own_subscriber_alone() {
+    let upstream = Peer::nats(&[]);
+    let node = node::start(&url("nats", &upstream), &[]);
+    let (mut listener, mut costly, mut ordinary) = (subscriber(&node, &["c"]), node.client(), node.client());
+    costly.call_args(["PSUBSCRIBE", &format!("*[{}]b*", "x".repeat(500_000))]);
+    ordinary.check("PSUBSCRIBE *[a-z]?b", "psubscribe *[a-z]?b 1");
+    let name = format!("{}b", "a".repeat(3900));
+    NatsClient::connect(&upstream).send_raw(format!("PUB fanwire.{name} 1\r\nx\r\n").as_bytes());
+    ordinary.expect(&format!("pmessage *[a-z]?b {name} x"));
+    costly.expect_closed();
+    assert_undisturbed(&node, &mut listener);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn moves_to_a_server_that_joined_after_the_node_connected() {
+    let route = format!("nats://127.0.0.1:{}", stable_port());
+    let first = Peer::nats(&["--cluster_name", "test", "--cluster", &route]);
+    let node = node::start(&url("nats", &first), &[]);
+    let own_route = format!("nats://127.0.0.1:{}", stable_port());
+    let mut servers =
+        [first, Peer::nats(&["--cluster_name", "test", "--cluster", &own_route, "--routes", &route])];
+    wait_for_members(&servers[0], &servers);
+    assert_relays(&node);
+    servers[0].kill();
+    node::wait_for_server(&node, servers[1].addr());
+    assert_relays(&node);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn a_long_batch_loses_nothing() {
     const BURST: usize = 70_000;
     let upstream = Peer::nats(&[]);
     let node = node::start(&url("nats", &upstream), &[]);

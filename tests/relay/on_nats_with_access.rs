@@ -3,21 +3,13 @@
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use nkeys::KeyPair;
-use tempfile::NamedTempFile;
 
-use crate::backbone::url;
-use crate::node::{self, assert_error, subscriber};
+use crate::backbone::{nats_with, url};
+use crate::nats_client::NatsClient;
+use crate::node::{self, assert_error, assert_undisturbed, credentials_flag, file_with, subscriber};
 use crate::scenarios::{is_let_in, is_shut_out};
 use crate::support::Authority;
-use crate::support::peers::{Peer, nats_server};
-
-fn nats_with(config: &str) -> Peer {
-    Peer::start(nats_server(), "Server is ready", |port, folder| {
-        let file = folder.join("nats.conf");
-        std::fs::write(&file, format!("listen: 127.0.0.1:{port}\n{config}\n")).unwrap();
-        vec!["--config".into(), file.into()]
-    })
-}
+use crate::support::peers::Peer;
 
 /// A server with the one user `relay`, and that user's URL.
 fn nats_allowing(subjects: &str) -> (Peer, String) {
@@ -27,16 +19,6 @@ fn nats_allowing(subjects: &str) -> (Peer, String) {
     ));
     let url = format!("nats://relay:secret@{}", server.addr());
     (server, url)
-}
-
-fn file_with(text: &str) -> NamedTempFile {
-    let file = NamedTempFile::new().unwrap();
-    std::fs::write(&file, text).unwrap();
-    file
-}
-
-fn credentials_flag(file: &NamedTempFile) -> [&str; 2] {
-    ["--upstream-credentials-file", file.path().to_str().unwrap()]
 }
 
 /// `claims` are the members of the token's `nats` object.
@@ -64,6 +46,8 @@ fn uses_a_password_or_a_token() {
 fn uses_an_nkey_seed() {
     let user = KeyPair::new_user();
     let upstream = nats_with(&format!("authorization {{users: [{{nkey: {}}}]}}", user.public_key()));
+    let with_public_key = file_with(&format!("{}\n{}\n", user.seed().unwrap(), user.public_key()));
+    is_let_in(&url("nats", &upstream), &credentials_flag(&with_public_key));
     let [right, wrong] =
         [user, KeyPair::new_user()].map(|key| file_with(&format!("{}\n", key.seed().unwrap())));
     is_let_in(&url("nats", &upstream), &credentials_flag(&right));
@@ -120,7 +104,7 @@ fn uses_tls() {
 #[test]
 #[ignore = "needs NATS: run scripts/test"]
 fn a_forbidden_subject_fails_only_those_who_ask_for_it() {
-    let (_upstream, url) = nats_allowing(r#""fanwire.open.>", "_INBOX.>""#);
+    let (_upstream, url) = nats_allowing(r#""fanwire.open.>""#);
     let node = node::start(&url, &[]);
     let mut listener = subscriber(&node, &["open.a"]);
     let mut client = node.client();
@@ -134,10 +118,14 @@ fn a_forbidden_subject_fails_only_those_who_ask_for_it() {
         listener.expect("message open.a 1");
         listener.expect("message open.a 2");
     }
-    // More errors at once than the client library keeps.
     let names: Vec<_> = (0..500).map(|number| format!("closed{number}")).collect();
-    client.send(&names.iter().map(|name| format!("PUBLISH {name} x")).collect::<Vec<_>>().join(" ; "));
-    names.iter().for_each(|_| assert_error(&client.read(), "the upstream refused"));
+    let pairs = names.iter().map(|name| format!("PUBLISH {name} x ; PUBLISH open.a {name}"));
+    client.send(&pairs.collect::<Vec<_>>().join(" ; "));
+    for name in &names {
+        assert_error(&client.read(), &format!("Violation for Publish to \"fanwire.{name}\""));
+        client.expect("1");
+        listener.expect(&format!("message open.a {name}"));
+    }
     assert_error(&client.call(&format!("SUBSCRIBE {}", names.join(" "))), "the upstream refused");
     client.publish("open.a", "3");
     listener.expect("message open.a 3");
@@ -145,16 +133,41 @@ fn a_forbidden_subject_fails_only_those_who_ask_for_it() {
 
 #[test]
 #[ignore = "needs NATS: run scripts/test"]
-fn a_forbidden_inbox_is_explained() {
-    let (_upstream, url) = nats_allowing(r#""fanwire.>""#);
-    is_shut_out(&url, &[], "_INBOX");
+fn a_user_that_may_only_subscribe_is_enough_to_receive() {
+    let upstream = nats_with(
+        "no_auth_user: native\nauthorization {users: [{user: native}, \
+         {user: relay, password: secret, permissions: {publish: {deny: \">\"}, subscribe: \"fanwire.>\"}}]}",
+    );
+    let node = node::start(&format!("nats://relay:secret@{}", upstream.addr()), &[]);
+    let mut listener = subscriber(&node, &["c"]);
+    NatsClient::connect(&upstream).send_raw(b"PUB fanwire.c 1\r\nx\r\n");
+    listener.expect("message c x");
+    assert!(!upstream.log().contains("Violation"));
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn a_payload_over_the_account_s_limit_is_refused_to_its_publisher_alone() {
+    let upstream =
+        nats_with("accounts {app {users: [{user: relay, password: secret}], limits {max_payload: 1024}}}");
+    let node = node::start(&format!("nats://relay:secret@{}", upstream.addr()), &[]);
+    let mut listener = subscriber(&node, &["c"]);
+    assert_error(&node.client().call_args(["PUBLISH", "c", &"x".repeat(2000)]), "it takes 1024");
+    assert_undisturbed(&node, &mut listener);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn uses_a_user_with_no_password_or_with_one_in_a_file() {
+    let upstream = nats_with("authorization {users: [{user: open}, {user: relay, password: secret}]}");
+    is_let_in(&format!("nats://open:@{}", upstream.addr()), &[]);
+    is_let_in(&format!("nats://relay:@{}", upstream.addr()), &credentials_flag(&file_with("secret\n")));
 }
 
 #[test]
 #[ignore = "needs NATS: run scripts/test"]
 fn a_subscription_beyond_the_server_s_limit_is_refused() {
-    // The node's inbox takes one.
-    let upstream = nats_with("max_subscriptions: 2");
+    let upstream = nats_with("max_subscriptions: 1");
     let node = node::start(&url("nats", &upstream), &[]);
     let mut listener = subscriber(&node, &["a"]);
     assert_error(&listener.call("SUBSCRIBE b"), "maximum subscriptions");
@@ -165,7 +178,7 @@ fn a_subscription_beyond_the_server_s_limit_is_refused() {
 #[test]
 #[ignore = "needs NATS: run scripts/test"]
 fn a_forbidden_name_with_letters_new_to_the_server_harms_nobody_else() {
-    let (_upstream, url) = nats_allowing(r#""fanwire.open", "_INBOX.>""#);
+    let (_upstream, url) = nats_allowing(r#""fanwire.open""#);
     let node = node::start(&url, &[]);
     let mut listener = subscriber(&node, &["open"]);
     for command in ["PUBLISH no.\u{31350}a\u{870} x", "SUBSCRIBE no.\u{31350}"] {

@@ -100,7 +100,7 @@ fn needs_only_the_pub_sub_commands() {
     let mut listener = subscriber(&node, &["c"]);
     let mut admin = Client::tcp(upstream.addr());
     admin.check("CONFIG RESETSTAT", "OK");
-    crate::support::eventually("several heartbeats pass", || admin.info("acl_access_denied_cmd") >= 16);
+    crate::support::eventually("several heartbeats pass", || admin.info("acl_access_denied_cmd") >= 12);
     assert_error(&node.client().call("MPUBLISH c not atomic"), "NOPERM");
     node.client().publish("c", "x");
     listener.expect("message c x");

@@ -1,9 +1,27 @@
-//! Redis behind Sentinel, and Redis Cluster.
+//! Redis whose servers change: behind Sentinel, behind one address, and in a cluster.
 
-use crate::backbone::{Monitored, list_url, redis_cluster, url};
-use crate::node::{self, assert_error, assert_relays};
+use crate::backbone::{Monitored, list_url, redis_cluster, replicated, url};
+use crate::node::{self, assert_error, assert_relays, subscriber};
+use crate::proxy::Proxy;
 use crate::scenarios::{self, Order, Witnesses};
-use crate::support::peers::stable_port;
+use crate::support::peers::{Peer, redis_cli, stable_port};
+use crate::support::{Client, Process, eventually};
+
+/// Settings for a user `relay` that may not ask for INFO.
+const PUBSUB_ONLY: [&str; 6] = ["--user", "relay", "on", ">secret", "&*", "+@pubsub"];
+
+fn as_relay(url: &str) -> String {
+    url.replace("://", "://relay:secret@")
+}
+
+fn fail_over(master: &Peer) {
+    let mut admin = Client::tcp(master.addr());
+    admin.check("FAILOVER", "OK");
+    eventually("the failover ends", || {
+        let info = admin.call("INFO replication");
+        info.text().contains("role:slave") && info.text().contains("master_failover_state:no-failover")
+    });
+}
 
 #[test]
 #[ignore = "needs Redis: run scripts/test"]
@@ -89,4 +107,93 @@ fn a_cluster_takes_batches_but_no_shard_commands() {
     assert_error(&client.call("SPUBLISH s x"), "not available through a Redis Cluster");
     assert_relays(&node);
     scenarios::batches_are_atomic(&url("redis", &servers[1]));
+}
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn follows_the_master_behind_one_address() {
+    let [old, new] = replicated(&PUBSUB_ONLY);
+    let address = Proxy::to(&[old.port()]);
+    let node = node::start(&as_relay(&address.url()), &[]);
+    let mut witnesses = Witnesses::join(&node);
+    let mut publisher = node.client();
+    fail_over(&old);
+    // The node may not have noticed yet, and the message would reach the old master's clients alone.
+    assert_error(&publisher.call("PUBLISH elsewhere x"), "UPSTREAMDOWN");
+    witnesses.expect_gap();
+    node.wait_for_log("the server is a replica");
+    scenarios::assert_refuses_while_down(&node);
+    address.lead_to(&[new.port()]);
+    witnesses.expect_recovery(&node, &node);
+    let mut on_master = Client::tcp(new.addr());
+    on_master.subscribe("c");
+    publisher.publish("c", "x");
+    on_master.expect("message c x");
+}
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn prefers_a_master_and_keeps_looking_for_one_from_a_replica() {
+    let [master, replica] = replicated(&[]);
+    let with_choice = node::start(&format!("redis://{}, {}", replica.addr(), master.addr()), &[]);
+    assert_eq!(node::link_field(&with_choice, "upstream_address"), master.addr().to_string());
+
+    let address = Proxy::to(&[replica.port()]);
+    let node = node::start(&address.url(), &[]);
+    node.wait_for_log("the upstream is a replica");
+    assert_relays(&node);
+    let mut witnesses = Witnesses::join(&node);
+    address.lead_to(&[master.port()]);
+    witnesses.expect_gap();
+    witnesses.expect_recovery(&node, &with_choice);
+    let mut listener = subscriber(&with_choice, &["c"]);
+    node.client().publish("c", "x");
+    listener.expect("message c x");
+}
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn leaves_a_server_that_is_removed_from_its_cluster() {
+    let servers = redis_cluster();
+    let mut admins = servers.each_ref().map(|server| Client::tcp(server.addr()));
+    admins.iter_mut().for_each(|admin| admin.check("ACL SETUSER relay on >secret &* +@pubsub", "OK"));
+    let all = list_url("redis", &servers, 0);
+    let nodes = [node::start(&all, &[]), node::start(&as_relay(&all), &[])];
+    let witnesses = nodes.each_ref().map(Witnesses::join);
+    // Only a server with no slots can be removed.
+    admins.iter_mut().for_each(|admin| admin.check("CLUSTER DELSLOTSRANGE 0 5000", "OK"));
+    admins[1].check("CLUSTER ADDSLOTSRANGE 0 5000", "OK");
+    let mut removal = std::process::Command::new(redis_cli());
+    removal.args([
+        "--cluster",
+        "del-node",
+        &servers[1].addr().to_string(),
+        admins[0].call("CLUSTER MYID").text(),
+    ]);
+    assert!(Process::spawn(removal).wait_for_exit().success());
+    let sender = node::start(&all, &[]);
+    for (node, mut witnesses) in nodes.iter().zip(witnesses) {
+        witnesses.expect_gap();
+        witnesses.expect_recovery(node, &sender);
+        assert_eq!(node::link_field(node, "upstream_address"), servers[1].addr().to_string());
+    }
+}
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn both_connections_reach_one_server_behind_an_address_that_leads_to_two() {
+    let servers = [(); 2].map(|()| Peer::redis(&PUBSUB_ONLY));
+    let url = Proxy::to(&servers.each_ref().map(Peer::port)).url();
+    for url in [as_relay(&url), url] {
+        assert_relays(&node::start(&url, &[]));
+    }
+}
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn sentinel_s_word_is_taken_for_a_master_that_may_not_be_asked() {
+    // Since Redis 6.2 no ACL can forbid HELLO, but renaming it has the same effect.
+    let master = Peer::redis(&[&PUBSUB_ONLY[..], &["--rename-command", "HELLO", "OTHER"]].concat());
+    let sentinel = Peer::sentinel(&format!("sentinel monitor main 127.0.0.1 {} 1", master.port()));
+    assert_relays(&node::start(&as_relay(&format!("redis+sentinel://{}/main", sentinel.addr())), &[]));
 }

@@ -302,17 +302,31 @@ pub fn shutdown_delivers_what_was_counted(url: &str) {
     let mut node = node::start(url, &["--shutdown-timeout", "600"]);
     let (mut listener, mut publisher) = (subscriber(&node, &["c"]), node.client());
     let publishing = thread::spawn(move || {
-        let (batch, mut counted) = (encode(["PUBLISH", "c", "x"]).repeat(PIPELINE), 0);
-        while publisher.try_send_raw(&batch).is_ok() {
-            let replies = std::iter::from_fn(|| publisher.try_read()).take(PIPELINE);
-            counted += replies.filter(|reply| reply.to_string() == "1").count();
+        let mut counted = 0;
+        loop {
+            let batch = (counted..counted + PIPELINE)
+                .flat_map(|number| encode(["PUBLISH", "c", &number.to_string()]));
+            if publisher.try_send_raw(&batch.collect::<Vec<_>>()).is_err() {
+                return counted;
+            }
+            for _ in 0..PIPELINE {
+                let Some(reply) = publisher.try_read() else { return counted };
+                if reply.to_string() != "1" {
+                    return counted;
+                }
+                counted += 1;
+            }
         }
-        counted
     });
-    (0..1000).for_each(|_| listener.expect("message c x"));
-    node.signal(Signal::TERM);
-    let received = 1000 + std::iter::from_fn(|| listener.try_read()).count();
+    let mut received = 0;
+    while let Some(frame) = listener.try_read() {
+        assert_eq!(frame.to_string(), format!("message c {received}"));
+        received += 1;
+        if received == 1000 {
+            node.signal(Signal::TERM);
+        }
+    }
     let counted = publishing.join().unwrap();
-    assert!(received >= counted, "{counted} were counted and {received} arrived");
+    assert!(received >= counted.max(1000), "{counted} were counted and {received} arrived");
     assert_eq!(node.wait_for_exit().code(), Some(0));
 }

@@ -1,9 +1,8 @@
 //! What a node does about its upstream when it starts.
 
-use std::time::Duration;
-
 use crate::backbone::{self, url};
 use crate::node::{self, assert_relays};
+use crate::proxy::Proxy;
 use crate::scenarios;
 use crate::support::peers::stable_port;
 use crate::support::{Process, Signal, fanwire};
@@ -53,7 +52,7 @@ fn a_node_that_is_its_own_upstream_refuses_to_run() {
 #[test]
 fn a_node_recognises_itself_behind_a_proxy() {
     let port = stable_port();
-    let url = backbone::proxy(port, Duration::ZERO);
+    let url = Proxy::to(&[port]).url();
     assert_stops(run(&["--port", &port.to_string(), "--upstream", &url]), "its own upstream");
 }
 
@@ -74,11 +73,11 @@ fn bad_settings_stop_the_start_and_the_check() {
     let address = format!("127.0.0.1:{}", stable_port());
     for (start, extra, reason) in [
         ("amqp://:secret@", &[][..], "must start with redis://"),
-        ("redis://secret@", &[], ":password@"),
+        ("nats://:secret@", &[], "token@"),
         ("redis://", &["--upstream-ca-cert-file", &file], "must start with rediss"),
         ("rediss://", &["--upstream-ca-cert-file", &file], "holds no certificate"),
         ("rediss://", &["--upstream-key-file", &file], "must be given together"),
-        ("redis://", &["--upstream-credentials-file", &file], "is for NATS"),
+        ("redis://:secret@", &["--upstream-credentials-file", &file], "not in both"),
         ("nats://", &["--upstream-credentials-file", &file], "neither a .creds file"),
         ("nats://secret@", &["--upstream-credentials-file", &file], "not in both"),
         ("nats://", &["--upstream-subject-prefix", "a.*"], "without wildcards"),

@@ -1,235 +1,276 @@
 //! Requests to a NATS server, and what became of them.
 //!
-//! NATS acknowledges nothing. After each group of requests the node publishes a marker to an inbox of its own:
-//! the server works in order, so when the marker is back it has taken them all, or has sent an error first.
+//! NATS acknowledges nothing, so each group of requests ends with a PING. The server works in order: before the
+//! PONG come the errors about that group, and this node's own copies of its messages.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::ops::Range;
 use std::sync::Arc;
 
-use ahash::AHashSet;
-use bytes::Bytes;
-use tokio::sync::OwnedSemaphorePermit;
-use tokio::task::unconstrained;
-use tokio::time::Interval;
-
-use super::client::{Connection, Errors};
-use super::funnel::Tap;
+use super::Announced;
+use super::protocol::{self, Info, Line, PING, PONG, SubscriptionId, write_publish};
 use super::subject::Subjects;
-use super::subscriptions::{Delivery, Subscriptions};
+use super::subscriptions::Subscriptions;
 use crate::broker::upstream::{Forwarded, Refusal};
+use crate::relay::handle::weight;
 use crate::relay::heartbeat;
 use crate::relay::interest::Key;
 use crate::relay::link::{
-    Change, DOWN, Done, Publish, Receipt, Requests, Verb, check_size, printable, refused,
+    Done, LinkContext, NameRequest, PUBLISHES_PER_WRITE_MAX, Publish, Receipt, Requests, Verb, check_size,
+    printable, refused,
 };
-use crate::relay::session::weight;
+use crate::relay::wire::{Unparsed, Unsent, Wire};
+use crate::routing::Name;
 
-const PUBLISHES_PER_MARKER_MAX: usize = 256;
-/// Half the backlog at which a NATS server closes a subscriber by default. It also keeps the time short in
-/// which the link only sends, and the heartbeat hears nothing.
+/// Half the backlog at which a NATS server closes a subscriber by default.
 const BATCH_BYTES_MAX: usize = 32 * 1024 * 1024;
+/// A long run of messages has a PING after each stretch of this size, so that a slow link is never silent.
+const GROUP_BYTES_MAX: usize = 64 * 1024;
 
 pub struct Exchange {
-    connection: Connection,
+    server: Announced,
     subscriptions: Subscriptions,
-    inbox: Arc<str>,
-    _inbox_tap: Tap,
-    /// For each marker on its way, the requests before it.
-    unanswered: VecDeque<Vec<Sent>>,
-    ticks: Interval,
+    /// For each PING on its way, the requests before it.
+    groups: VecDeque<Group>,
+    /// The publishes that are not wholly answered, oldest first.
+    publishes: VecDeque<SentPublish>,
+    /// The subjects of their messages that are not answered, oldest first. Those refused here have none.
+    subjects: VecDeque<Option<Arc<str>>>,
 }
 
-/// What arrived in one turn. The changes are to be answered once the messages have been delivered.
-#[derive(Default)]
-pub struct Batch {
-    pub deliveries: Vec<Delivery>,
-    pub changes: Vec<(Done, Result<(), Refusal>)>,
-    /// Of the publishes whose copies are among these deliveries, or came before.
-    pub room: Vec<OwnedSemaphorePermit>,
+enum Group {
+    /// How many of `subjects` are left in it.
+    Messages(usize),
+    Subscribe {
+        names: Vec<(SubscriptionId, Key)>,
+        new_ids: Range<SubscriptionId>,
+        done: Done,
+    },
 }
 
-enum Sent {
-    Subscribe { names: Vec<(String, Key)>, result: Result<(), Refusal>, done: Done },
-    Publish { subjects: Vec<async_nats::Subject>, results: Vec<Result<(), Refusal>>, receipt: Receipt },
+struct SentPublish {
+    /// Those before `answered` are final.
+    results: Vec<Result<(), Refusal>>,
+    answered: usize,
+    receipt: Receipt,
 }
 
 impl Exchange {
-    /// Resolves after a first round trip, which shows that the inbox is allowed.
-    pub async fn start(connection: Connection, subjects: Subjects) -> Result<Self, String> {
-        let inbox = connection.client.new_inbox();
-        let subscriber =
-            connection.client.subscribe(inbox.clone()).await.map_err(|error| error.to_string())?;
-        let inbox = Arc::<str>::from(inbox);
-        let mut exchange = Self {
-            _inbox_tap: connection.funnel.tap(inbox.clone(), subscriber),
-            connection,
+    pub fn new(server: Announced, subjects: Subjects) -> Self {
+        Self {
+            server,
             subscriptions: Subscriptions::new(subjects),
-            inbox,
-            unanswered: VecDeque::new(),
-            ticks: heartbeat::ticks(),
-        };
-        exchange.mark(Vec::new()).await?;
-        while !exchange.unanswered.is_empty() {
-            exchange.connection.funnel.news.notified().await;
-            exchange.collect().await?;
+            groups: VecDeque::new(),
+            publishes: VecDeque::new(),
+            subjects: VecDeque::new(),
         }
-        Ok(exchange)
     }
 
-    /// Sends requests until something arrives.
-    pub async fn next_batch(&mut self, requests: &mut Requests) -> Result<Batch, String> {
-        let mut publishes = Vec::new();
+    pub async fn serve(
+        mut self,
+        mut wire: Wire,
+        mut requests: Requests,
+        context: &LinkContext,
+    ) -> Result<Infallible, String> {
+        let mut ticks = heartbeat::ticks();
+        let mut waiting = Vec::new();
         loop {
-            // Unconstrained, so that the client does not fill the funnel in the middle of a long request.
-            let sent = tokio::select! {
-                () = self.connection.funnel.news.notified() => return self.collect().await,
-                _ = self.ticks.tick() => Vec::new(),
-                Some(change) = requests.changes.recv() => Vec::from_iter(unconstrained(self.change(change)).await?),
-                1.. = requests.publishes.recv_many(&mut publishes, PUBLISHES_PER_MARKER_MAX) => {
-                    let mut sent = Vec::with_capacity(publishes.len());
-                    for publish in publishes.drain(..) {
-                        sent.push(unconstrained(self.publish(publish)).await?);
-                    }
-                    sent
+            // The room for publishes and the batches of names are bounded, so requests cannot keep out the input.
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => self.end_group(Group::Messages(0), &mut wire.output),
+                Some(request) = requests.names.recv() => self.send_names(request, &mut wire.output),
+                1.. = requests.publishes.recv_many(&mut waiting, PUBLISHES_PER_WRITE_MAX) => {
+                    self.send_publishes(waiting.drain(..), &mut wire.output);
                 }
-            };
-            self.mark(sent).await?;
+                outcome = wire.transfer(&context.silence) => {
+                    outcome?;
+                    let used = self.receive(&wire.input, &mut wire.output, context).await?;
+                    wire.consume(used);
+                }
+            }
         }
     }
 
-    async fn mark(&mut self, sent: Vec<Sent>) -> Result<(), String> {
-        self.unanswered.push_back(sent);
-        self.connection
-            .client
-            .publish(self.inbox.to_string(), Bytes::new())
-            .await
-            .map_err(|error| error.to_string())
+    fn end_group(&mut self, group: Group, output: &mut Unsent) {
+        output.push(PING);
+        self.groups.push_back(group);
     }
 
-    async fn change(&mut self, Change { verb, kind, names, done }: Change) -> Result<Option<Sent>, String> {
-        let subjects = &self.subscriptions.subjects;
-        let names: Result<Vec<_>, _> =
-            names.into_iter().map(|name| Ok((subjects.subject(kind, &name)?, (kind, name)))).collect();
-        match (verb, names) {
+    fn send_names(&mut self, NameRequest { verb, kind, names, done }: NameRequest, output: &mut Unsent) {
+        let subscriptions = &mut self.subscriptions;
+        let with_subject = |name: Name| Ok((subscriptions.subjects.subject(kind, &name)?, (kind, name)));
+        match (verb, names.into_iter().map(with_subject).collect::<Result<Vec<_>, _>>()) {
             (_, Err(refusal)) => _ = done.send(Err(refusal)),
             (Verb::Unsubscribe, Ok(names)) => {
-                names.iter().for_each(|(subject, key)| self.subscriptions.remove(subject, key));
+                for (subject, key) in names {
+                    if let Some(id) = subscriptions.id_of(&subject) {
+                        subscriptions.remove(id, &key, output);
+                    }
+                }
                 _ = done.send(Ok(()));
             }
             (Verb::Subscribe, Ok(names)) => {
-                for (subject, key) in &names {
-                    self.subscriptions.add(&self.connection, subject, key.clone()).await?;
-                }
-                return Ok(Some(Sent::Subscribe { names, result: Ok(()), done }));
+                let first_id = subscriptions.next_id();
+                let add =
+                    |(subject, key): (String, Key)| (subscriptions.add(&subject, key.clone(), output), key);
+                let names = names.into_iter().map(add).collect();
+                let new_ids = first_id..subscriptions.next_id();
+                self.end_group(Group::Subscribe { names, new_ids, done }, output);
             }
         }
-        Ok(None)
     }
 
-    async fn publish(&mut self, Publish { messages, atomic, receipt }: Publish) -> Result<Sent, String> {
-        let client = &self.connection.client;
-        let check = |message: &Forwarded| {
-            check_size("message", message.payload.len(), client.max_payload())?;
-            self.subscriptions.subjects.subject(message.kind, &message.channel)
-        };
-        let batch_bytes = if atomic && messages.len() > 1 { messages.iter().map(weight).sum() } else { 0 };
-        let whole = check_size("batch", batch_bytes, BATCH_BYTES_MAX);
-        let mut checked: Vec<_> =
-            messages.iter().map(|message| whole.clone().and_then(|()| check(message))).collect();
-        // NATS has no transactions, but what is known to fail here need not leave half a batch behind.
-        if atomic && let Some(refusal) = checked.iter().find_map(|checked| checked.as_ref().err().cloned()) {
-            checked.fill(Err(refusal));
-        }
-        let mut subjects = Vec::with_capacity(messages.len());
-        let mut results = Vec::with_capacity(messages.len());
-        for (message, checked) in messages.into_iter().zip(checked) {
-            let (subject, result) = match checked {
-                Ok(subject) => (async_nats::Subject::from(subject), Ok(())),
-                Err(refusal) => (async_nats::Subject::from_static(""), Err(refusal)),
-            };
-            if result.is_ok() {
-                client.publish(subject.clone(), message.payload).await.map_err(|error| error.to_string())?;
-            }
-            subjects.push(subject);
-            results.push(result);
-        }
-        Ok(Sent::Publish { subjects, results, receipt })
-    }
-
-    async fn collect(&mut self) -> Result<Batch, String> {
-        let arrivals = self.connection.funnel.take();
-        let errors = self.connection.take_errors().await;
-        if !errors.seen.is_empty() {
-            self.blame(&errors)?;
-        }
-        if self.connection.is_broken() {
-            return Err("the server closed the connection".into());
-        }
-        let mut batch = Batch::default();
-        for (subject, message) in arrivals {
-            if subject != self.inbox {
-                self.subscriptions.route(&subject, &message, &mut batch.deliveries);
+    fn send_publishes(&mut self, publishes: impl Iterator<Item = Publish>, output: &mut Unsent) {
+        let mut group_start = output.len();
+        let mut group_len = 0;
+        for Publish { messages, atomic, receipt } in publishes {
+            let subjects = self.check(&messages, atomic);
+            if subjects.iter().all(Result::is_err) {
+                drop(receipt.answer(subjects.into_iter().map(|subject| subject.map(drop)).collect()));
                 continue;
             }
-            for sent in self.unanswered.pop_front().unwrap_or_default() {
-                match sent {
-                    Sent::Subscribe { result, done, .. } => batch.changes.push((done, result)),
-                    Sent::Publish { results, receipt, .. } => batch.room.push(receipt.answer(results)),
+            let mut results = Vec::with_capacity(messages.len());
+            for (message, subject) in messages.iter().zip(subjects) {
+                if output.len() - group_start > GROUP_BYTES_MAX {
+                    self.end_group(Group::Messages(std::mem::take(&mut group_len)), output);
+                    group_start = output.len();
                 }
+                if let Ok(subject) = &subject {
+                    write_publish(output, subject, &message.payload);
+                }
+                self.subjects.push_back(subject.as_ref().ok().cloned());
+                results.push(subject.map(drop));
+                group_len += 1;
             }
+            self.publishes.push_back(SentPublish { results, answered: 0, receipt });
         }
-        Ok(batch)
+        if group_len > 0 {
+            self.end_group(Group::Messages(group_len), output);
+        }
     }
 
-    /// Refuses the requests that the errors are about. An error about none of them ends the link: it may mean
-    /// that the server has taken a subscription away.
-    fn blame(&mut self, errors: &Errors) -> Result<(), String> {
-        let mut unexplained: AHashSet<&str> = errors.seen.iter().map(String::as_str).collect();
-        let denied = |action: &str| -> ahash::AHashMap<String, &str> {
-            let start = format!("Permissions Violation for {action} to \"");
-            let subject =
-                |error: &'_ str| error.split_once(&start).map(|(before, _)| before.len() + start.len());
-            (errors.seen.iter())
-                .filter_map(|error| {
-                    Some((unescape(error[subject(error)?..].split('"').next()?), error.as_str()))
-                })
-                .collect()
-        };
-        let (denied_publishes, denied_subscriptions) = (denied("Publish"), denied("Subscription"));
-        let too_many =
-            errors.seen.iter().map(String::as_str).find(|error| error.contains("maximum subscriptions"));
-        let unknown =
-            errors.some_unseen.then_some("so many requests at once that this one's fate is unknown");
+    /// The subject of each message, or why it cannot be sent.
+    fn check(&self, messages: &[Forwarded], atomic: bool) -> Vec<Result<Arc<str>, Refusal>> {
+        let batch_bytes = if atomic && messages.len() > 1 { messages.iter().map(weight).sum() } else { 0 };
+        if let Err(refusal) = check_size("batch", batch_bytes, BATCH_BYTES_MAX) {
+            return vec![Err(refusal); messages.len()];
+        }
+        let mut subjects = Vec::with_capacity(messages.len());
+        for run in messages.chunk_by(|a, b| a.kind == b.kind && a.channel == b.channel) {
+            let subject = self.subscriptions.subjects.subject(run[0].kind, &run[0].channel).map(Arc::from);
+            subjects.extend(run.iter().map(|message| {
+                check_size("message", message.payload.len(), self.server.payload_bytes_max)
+                    .and(subject.clone())
+            }));
+        }
+        // NATS has no transactions, but what is known to fail here need not leave half a batch behind.
+        if atomic && let Some(refusal) = subjects.iter().find_map(|subject| subject.as_ref().err().cloned()) {
+            subjects.fill(Err(refusal));
+        }
+        subjects
+    }
 
-        for sent in self.unanswered.iter_mut().flatten() {
-            match sent {
-                Sent::Publish { subjects, results, .. } => {
-                    for (subject, result) in subjects.iter().zip(results) {
-                        if let Some(&error) = denied_publishes.get(subject.as_str()) {
-                            unexplained.remove(error);
-                            *result = Err(refused(error));
-                        } else if errors.some_unseen && result.is_ok() {
-                            *result = Err(Refusal(format!(
-                                "{DOWN} the upstream refused many messages at once: this one may have been published"
-                            )));
-                        }
+    /// Handles all the whole lines in `input`, and returns their length.
+    async fn receive(
+        &mut self,
+        input: &[u8],
+        output: &mut Unsent,
+        context: &LinkContext,
+    ) -> Result<usize, String> {
+        let mut arrivals = Vec::new();
+        let mut others = Vec::new();
+        let mut rest = input;
+        let end = loop {
+            match protocol::parse(rest) {
+                Ok((line, after)) => {
+                    rest = after;
+                    match line {
+                        Line::Message(arrival) => arrivals.push(arrival),
+                        other => others.push(other),
                     }
                 }
-                Sent::Subscribe { names, result, .. } => {
-                    let own =
-                        names.iter().filter_map(|(subject, _)| denied_subscriptions.get(subject.as_str()));
-                    for error in unknown.into_iter().chain(too_many).chain(own.copied()) {
-                        unexplained.remove(error);
-                        *result = Err(refused(error));
-                    }
-                    // At once, so that a later name does not share a subscription that the server lacks.
-                    if result.is_err() {
-                        names.iter().for_each(|(subject, key)| self.subscriptions.remove(subject, key));
-                    }
-                }
+                Err(end) => break end,
+            }
+        };
+        // Messages go first, because the answers that a PONG gives promise that those before it were delivered.
+        context.silence.suspend(self.subscriptions.deliver(&arrivals, context)).await;
+        for line in others {
+            match line {
+                Line::Info(json) => self.server.update(&Info::parse(json)?),
+                Line::Error(error) => self.blame(&String::from_utf8_lossy(error))?,
+                Line::Ping => output.push(PONG),
+                Line::Pong => self.finish_group(output),
+                Line::Ok | Line::Message(_) => {}
             }
         }
-        unexplained.into_iter().next().map_or(Ok(()), |error| Err(printable(error)))
+        match end {
+            Unparsed::Incomplete => Ok(input.len() - rest.len()),
+            Unparsed::Malformed => Err("the server sent something other than NATS's protocol".into()),
+        }
+    }
+
+    fn finish_group(&mut self, output: &mut Unsent) {
+        match self.groups.pop_front() {
+            None => {}
+            Some(Group::Messages(count)) => (0..count).for_each(|_| self.answer_message(None)),
+            Some(Group::Subscribe { names, done, .. }) => {
+                let refusal = names.iter().find_map(|(id, _)| self.subscriptions.refusal(*id)).cloned();
+                if refusal.is_some() {
+                    names.iter().for_each(|(id, key)| self.subscriptions.remove(*id, key, output));
+                }
+                _ = done.send(refusal.map_or(Ok(()), Err));
+            }
+        }
+    }
+
+    /// Settles the oldest message that is not answered.
+    fn answer_message(&mut self, refusal: Option<Refusal>) {
+        self.subjects.pop_front();
+        let publish = self.publishes.front_mut().expect("each subject belongs to a publish");
+        if let Some(refusal) = refusal {
+            publish.results[publish.answered] = Err(refusal);
+        }
+        publish.answered += 1;
+        if publish.answered == publish.results.len()
+            && let Some(SentPublish { results, receipt, .. }) = self.publishes.pop_front()
+        {
+            drop(receipt.answer(results));
+        }
+    }
+
+    /// Refuses the request that an error is about, which is in the oldest group. An error about none ends the
+    /// link: it may mean that the server has taken a subscription away.
+    fn blame(&mut self, error: &str) -> Result<(), String> {
+        let denied = |action: &str| {
+            let (_, quoted) = error.split_once(&format!("Permissions Violation for {action} to \""))?;
+            quoted.split('"').next().map(unescape)
+        };
+        match self.groups.front_mut() {
+            Some(Group::Messages(left)) => {
+                let subject = denied("Publish").ok_or_else(|| printable(error))?;
+                let is_denied = |sent: &Option<Arc<str>>| sent.as_deref() == Some(&subject);
+                let before =
+                    self.subjects.iter().take(*left).position(is_denied).ok_or_else(|| printable(error))?;
+                *left -= before + 1;
+                (0..before).for_each(|_| self.answer_message(None));
+                self.answer_message(Some(refused(error)));
+            }
+            // The server does not say which were one too many, so the names are asked for again one by one.
+            Some(Group::Subscribe { new_ids, .. })
+                if error.to_lowercase().contains("maximum subscriptions") =>
+            {
+                new_ids.clone().for_each(|id| self.subscriptions.refuse(id, &refused(error)));
+            }
+            Some(Group::Subscribe { new_ids, .. }) => {
+                let id = denied("Subscription").and_then(|subject| self.subscriptions.id_of(&subject));
+                let id = id.filter(|id| new_ids.contains(id)).ok_or_else(|| printable(error))?;
+                self.subscriptions.refuse(id, &refused(error));
+            }
+            None => return Err(printable(error)),
+        }
+        Ok(())
     }
 }
 

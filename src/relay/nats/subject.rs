@@ -5,7 +5,7 @@
 
 use std::fmt::Write;
 
-use percent_encoding::percent_decode_str;
+use percent_encoding::percent_decode;
 
 use crate::broker::upstream::Refusal;
 use crate::relay::link::check_size;
@@ -54,19 +54,18 @@ impl Subjects {
         Ok(subject)
     }
 
-    /// The channel of a message that came for a subscription of this kind.
-    pub fn channel(&self, kind: Kind, subject: &str) -> Option<Vec<u8>> {
-        let mut channel = Vec::with_capacity(subject.len());
-        let mut tokens = subject.strip_prefix(self.prefix(kind))?.split('.').peekable();
+    /// Appends the channel of a message that came for a pattern.
+    pub fn write_channel(&self, subject: &[u8], channel: &mut Vec<u8>) {
+        let name = subject.get(self.channels.len()..).unwrap_or_default();
+        let mut tokens = name.split(|&byte| byte == b'.').peekable();
         while let Some(token) = tokens.next() {
-            if token != "%" {
-                channel.extend(percent_decode_str(token));
+            if token != b"%" {
+                channel.extend(percent_decode(token));
             }
-            if tokens.peek().is_some() && !token.ends_with(':') {
+            if tokens.peek().is_some() && !token.ends_with(b":") {
                 channel.push(b'.');
             }
         }
-        Some(channel)
     }
 
     fn prefix(&self, kind: Kind) -> &str {
@@ -161,7 +160,9 @@ mod tests {
             let is_valid =
                 |token: &str| !token.is_empty() && !token.contains(['*', '>', ' ', '\t', '\r', '\n', '\0']);
             assert!(subject.split('.').all(is_valid), "seed 5: {subject:?}");
-            assert_eq!(subjects.channel(Kind::Channel, &subject), Some(name), "seed 5: {subject:?}");
+            let mut channel = Vec::new();
+            subjects.write_channel(subject.as_bytes(), &mut channel);
+            assert_eq!(channel, name, "seed 5: {subject:?}");
         }
     }
 

@@ -1,37 +1,94 @@
-//! How a node recognises itself as its own upstream.
+//! Tells servers apart: this node from its upstream, and the link's server from others at the same address.
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 
-use crate::relay::url::Address;
+use super::login::Endpoint;
+use super::resp::{Reply, call};
+use super::server::{ServerFacts, run_id};
+use crate::budget::Meter;
+use crate::relay::wire::Wire;
 use crate::settings::Settings;
 
-pub struct Identity {
-    /// Works through any proxy or address, but only if the node lets itself in and allows INFO.
-    pub run_id: String,
-    listeners: Vec<SocketAddr>,
-}
+/// How many connections are opened in search of one server behind a balancer.
+const CONNECTIONS_MAX: usize = 16;
 
-impl Identity {
-    pub fn new(run_id: &str, settings: &Settings) -> Self {
+/// Where this node listens.
+pub struct OwnPorts(Vec<SocketAddr>);
+
+impl OwnPorts {
+    pub fn new(settings: &Settings) -> Self {
         // An optional address may belong to another machine that shares the file.
         let certain = settings.bind.iter().filter(|bind| !bind.optional || bind.ip.is_loopback());
-        let listeners =
-            certain.flat_map(|bind| [settings.port, settings.tls.port].map(|port| (bind.ip, port).into()));
-        Self { run_id: run_id.into(), listeners: listeners.collect() }
+        Self(
+            certain
+                .flat_map(|bind| [settings.port, settings.tls.port].map(|port| (bind.ip, port).into()))
+                .collect(),
+        )
     }
 
-    pub async fn listens_at(&self, address: &Address) -> bool {
-        if self.listeners.iter().all(|listener| listener.port() != address.port) {
-            return false;
-        }
-        let Ok(mut targets) = tokio::net::lookup_host((address.host.as_str(), address.port)).await else {
-            return false;
-        };
-        targets.any(|target| {
-            self.listeners.iter().filter(|listener| listener.port() == target.port()).any(|listener| {
+    pub fn include_any(&self, targets: &[SocketAddr]) -> bool {
+        targets.iter().any(|target| {
+            self.0.iter().filter(|listener| listener.port() == target.port()).any(|listener| {
                 let takes_all = listener.ip().is_unspecified() && listener.is_ipv4() == target.is_ipv4();
                 listener.ip() == target.ip() || (takes_all && target.ip().is_loopback())
             })
         })
     }
+}
+
+/// How to know the server of the subscriber connection, by the best means that the node's user is allowed.
+pub enum Fingerprint {
+    RunId(String),
+    /// A channel to which that connection alone subscribes. Nothing is published there.
+    Channel(String),
+    /// That connection's number. A server counts upwards, which tells only some other servers from it.
+    ClientId(i64),
+    Unknown,
+}
+
+impl Fingerprint {
+    pub async fn take(subscriptions: &mut Wire, facts: &ServerFacts) -> Result<Self, String> {
+        if let Some(run_id) = &facts.run_id {
+            return Ok(Self::RunId(run_id.clone()));
+        }
+        let channel = format!("__fanwire__:link:{:032x}", fastrand::u128(..));
+        if count_subscribers(subscriptions, &channel).await?.is_some()
+            && !matches!(call(subscriptions, &["SUBSCRIBE", &channel]).await?, Reply::Error(_))
+        {
+            return Ok(Self::Channel(channel));
+        }
+        Ok(facts.client_id.map_or(Self::Unknown, Self::ClientId))
+    }
+
+    /// Opens a further connection to the same server.
+    pub async fn reach(&self, endpoint: &Endpoint, meter: &Arc<Meter>) -> Result<Wire, String> {
+        // They stay open meanwhile, or a balancer that picks the least used server would pick the same again.
+        let mut elsewhere = Vec::new();
+        while elsewhere.len() < CONNECTIONS_MAX {
+            let mut wire = endpoint.open(meter).await?;
+            if self.matches(&mut wire).await? {
+                return Ok(wire);
+            }
+            elsewhere.push(wire);
+        }
+        Err("the address leads to several servers, and the link's two connections did not reach the same"
+            .into())
+    }
+
+    async fn matches(&self, wire: &mut Wire) -> Result<bool, String> {
+        Ok(match self {
+            Self::RunId(known) => run_id(&call(wire, &["INFO", "server"]).await?) == Some(known),
+            Self::Channel(channel) => count_subscribers(wire, channel).await? == Some(1),
+            Self::ClientId(earlier) => {
+                let hello = call(wire, &["HELLO", "2"]).await?;
+                hello.member("id").and_then(Reply::integer).is_some_and(|id| id > *earlier)
+            }
+            Self::Unknown => true,
+        })
+    }
+}
+
+async fn count_subscribers(wire: &mut Wire, channel: &str) -> Result<Option<i64>, String> {
+    Ok(call(wire, &["PUBSUB", "NUMSUB", channel]).await?.member(channel).and_then(Reply::integer))
 }

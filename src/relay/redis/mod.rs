@@ -1,75 +1,126 @@
 //! Redis, Valkey or another fanwire as the upstream: alone, behind Sentinel, or a node of a cluster.
 
-mod dial;
-mod echoes;
-mod frame;
+mod copies;
 mod identity;
-mod profile;
+mod limits;
+mod login;
 mod publisher;
+mod resp;
 mod sentinel;
+mod server;
 mod subscriber;
 
-use self::dial::{Commands, Dialer, Stream};
-use self::echoes::Echoes;
-pub use self::identity::Identity;
-use self::profile::Profile;
-use self::sentinel::{Informant, Sentinels};
-use super::link::{ConnectError, Connector, Inlet, Link, Requests};
-use super::tls::TlsFiles;
-use super::url::{Address, System, UpstreamUrl};
+use std::sync::Arc;
 
-const RELAY_IS_DOWN: &str = "the server is a relay whose own link is down";
+use parking_lot::Mutex;
+
+use self::copies::CopiesInFlight;
+use self::identity::{Fingerprint, OwnPorts};
+use self::limits::Limits;
+use self::login::{Dialer, Endpoint};
+use self::publisher::Publisher;
+use self::sentinel::{SentinelClient, Sentinels};
+use self::server::{Mode, Role, ServerFacts};
+use super::dial::Resolver;
+use super::link::{Accept, ConnectError, Connector, Link, LinkContext, Requests};
+use super::tls::TlsClient;
+use super::url::{Address, System, UpstreamUrl};
+use super::wire::Wire;
+use crate::broker::Hub;
+use crate::settings::Settings;
 
 pub struct RedisConnector {
-    dialer: Dialer,
+    dialer: Arc<Dialer>,
+    resolver: Resolver,
     servers: Vec<Address>,
-    sentinels: Option<Sentinels>,
-    identity: Identity,
+    sentinels: Option<Arc<Sentinels>>,
+    own_ports: OwnPorts,
+    /// Other nodes then follow the master too, so what this one published on a replica would be lost to them.
+    has_had_master: bool,
+    /// Whether a server that is alone in its cluster must have been removed from a larger one.
+    expects_cluster_peers: bool,
 }
 
 /// Two connections, because in RESP2 one that has subscribed cannot publish, and because answers to
 /// publishers should not wait behind a backlog of messages.
 pub struct RedisLink {
-    address: Address,
-    profile: Profile,
-    commands: Commands,
-    subscriptions: Stream,
-    informant: Option<Informant>,
+    server: LinkedServer,
+    subscriptions: Wire,
+    publishes: Wire,
+    sentinel: Option<SentinelClient>,
+}
+
+/// What the two connections of a link share.
+struct LinkedServer {
+    endpoint: Endpoint,
+    facts: ServerFacts,
+    fingerprint: Fingerprint,
+    limits: Mutex<Limits>,
+    copies: CopiesInFlight,
 }
 
 impl RedisConnector {
-    pub fn new(url: UpstreamUrl, files: TlsFiles, identity: Identity) -> Self {
-        let tls = url.tls.then_some(files);
+    /// Checks the files that the settings name.
+    pub fn new(url: UpstreamUrl, settings: &Settings) -> Result<Self, String> {
+        let tls = TlsClient::new(&settings.link, &url.servers);
+        if tls.has_files() && !url.tls {
+            return Err("upstream: certificates are set, so the URL must start with rediss".into());
+        }
+        tls.check_files()?;
+        let tls = url.tls.then_some(tls);
         let sentinels = match url.system {
-            System::Sentinel { master, login } => Some(Sentinels {
-                dialer: Dialer { tls: tls.clone(), login },
+            System::Sentinel { master, login } => Some(Arc::new(Sentinels {
+                dialer: Dialer::new(tls.clone(), login, None)?,
+                resolver: Resolver::default(),
                 addresses: url.servers.clone(),
                 master_name: master,
-            }),
+            })),
             _ => None,
         };
-        Self { dialer: Dialer { tls, login: url.login }, servers: url.servers, sentinels, identity }
+        Ok(Self {
+            dialer: Arc::new(Dialer::new(tls, url.login, settings.link.credentials_file.clone())?),
+            resolver: Resolver::default(),
+            expects_cluster_peers: url.servers.len() > 1,
+            servers: url.servers,
+            sentinels,
+            own_ports: OwnPorts::new(settings),
+            has_had_master: false,
+        })
     }
 
-    async fn open(&self, address: Address, informant: Option<Informant>) -> Result<RedisLink, ConnectError> {
-        if self.identity.listens_at(&address).await {
+    async fn open(&mut self, hub: &Hub, address: Address, accept: Accept) -> Result<RedisLink, ConnectError> {
+        let targets = self.resolver.resolve(&address).await?;
+        if self.own_ports.include_any(&targets) {
             return Err(ConnectError::OwnUpstream);
         }
-        let mut commands = self.dialer.commands(&address).await?;
-        let profile = Profile::ask(&mut commands.connection).await?;
-        if profile.run_id.as_ref() == Some(&self.identity.run_id) {
+        let (mut subscriptions, target) = self.dialer.open(&address, &targets, hub.meter()).await?;
+        let facts = ServerFacts::ask(&mut subscriptions).await?;
+        // This works through any proxy or address, but only if the node lets itself in and allows INFO.
+        if facts.run_id.as_deref() == Some(hub.run_id()) {
             return Err(ConnectError::OwnUpstream);
         }
-        let unfit = if profile.mode == "sentinel" {
-            "the server is a Sentinel: use redis+sentinel://host:port/master-name"
-        } else if informant.is_some() && profile.is_replica {
-            "the server is not a master"
-        } else if profile.own_link_is_up == Some(false) {
-            // This also keeps a ring of relays from ever coming up.
-            RELAY_IS_DOWN
-        } else {
-            let subscriptions = self.dialer.stream(&address).await?;
-            return Ok(RedisLink { address, profile, commands, subscriptions, informant });
+        self.judge(&facts, accept)?;
+        let fingerprint = Fingerprint::take(&mut subscriptions, &facts).await?;
+        let endpoint = Endpoint { dialer: self.dialer.clone(), address, target };
+        let mut publishes = fingerprint.reach(&endpoint, hub.meter()).await?;
+        let limits = Mutex::new(Limits::ask(&mut publishes).await?);
+        self.has_had_master |= facts.role == Role::Master;
+        self.expects_cluster_peers |= facts.mode == Mode::Cluster;
+        let server = LinkedServer { endpoint, facts, fingerprint, limits, copies: CopiesInFlight::default() };
+        Ok(RedisLink { server, subscriptions, publishes, sentinel: None })
+    }
+
+    fn judge(&self, facts: &ServerFacts, accept: Accept) -> Result<(), ConnectError> {
+        let unfit = match (facts.mode, facts.role) {
+            (Mode::Sentinel, _) => "the server is a Sentinel: use redis+sentinel://host:port/master-name",
+            (Mode::CutOffRelay, _) => server::RELAY_IS_DOWN,
+            (Mode::EmptyCluster, _) if self.expects_cluster_peers => server::LEFT_CLUSTER,
+            (_, Role::Replica) if self.sentinels.is_some() => "the server is not a master",
+            (_, Role::Replica) if self.has_had_master => {
+                "the server is a replica, and this node follows the master"
+            }
+            (_, Role::Replica) if accept == Accept::Preferred => return Err(ConnectError::NotPreferred),
+            _ => return Ok(()),
         };
         Err(ConnectError::Failed(unfit.into()))
     }
@@ -78,41 +129,48 @@ impl RedisConnector {
 impl Connector for RedisConnector {
     type Link = RedisLink;
 
-    fn servers(&self) -> usize {
-        self.servers.len()
+    fn servers(&self) -> Vec<Address> {
+        self.servers.clone()
     }
 
-    fn address(&self, server: usize) -> String {
-        self.servers[server].to_string()
-    }
-
-    async fn connect(&mut self, server: usize) -> Result<RedisLink, ConnectError> {
-        let Some(sentinels) = &self.sentinels else {
-            return self.open(self.servers[server].clone(), None).await;
-        };
-        let mut informant = Informant::new(sentinels.clone(), server);
-        let master = informant.master().await?;
-        self.open(master.clone(), Some(informant)).await.map_err(|error| match error {
-            ConnectError::Failed(reason) => ConnectError::Failed(format!("master {master}: {reason}")),
-            own => own,
-        })
+    async fn connect(
+        &mut self,
+        hub: &Hub,
+        server: &Address,
+        accept: Accept,
+    ) -> Result<RedisLink, ConnectError> {
+        let Some(sentinels) = &self.sentinels else { return self.open(hub, server.clone(), accept).await };
+        let mut sentinel = SentinelClient::new(sentinels.clone(), server);
+        let master = sentinel.master(hub.meter()).await?;
+        match self.open(hub, master.clone(), accept).await {
+            Ok(link) => Ok(RedisLink { sentinel: Some(sentinel), ..link }),
+            Err(ConnectError::Failed(reason)) => Err(format!("master {master}: {reason}").into()),
+            Err(other) => Err(other),
+        }
     }
 }
 
 impl Link for RedisLink {
     fn address(&self) -> String {
-        self.address.to_string()
+        self.server.endpoint.address.to_string()
     }
 
-    async fn serve(self, requests: Requests, inlet: &Inlet) -> String {
-        let Self { address, profile, commands, subscriptions, informant } = self;
-        let (echoes, pulse) = (Echoes::default(), &inlet.heartbeat.outbound);
-        let failover = async { Some(informant?.failover(&address).await) };
+    fn drawback(&self) -> Option<&'static str> {
+        (self.server.facts.role == Role::Replica).then_some(
+            "the upstream is a replica, so what is published here reaches only its own clients; the node keeps \
+             looking for a master",
+        )
+    }
+
+    async fn serve(self, requests: Requests, context: &LinkContext) -> String {
+        let Self { server, subscriptions, publishes, sentinel } = self;
+        let failover =
+            async { Some(sentinel?.failover(&server.endpoint.address, context.hub.meter()).await) };
         tokio::select! {
             biased;
             Some(reason) = failover => reason,
-            reason = publisher::serve(commands, &profile, requests.publishes, &echoes, pulse) => reason,
-            reason = subscriber::serve(subscriptions, &profile, requests.changes, &echoes, inlet) => reason,
+            reason = Publisher::serve(publishes, &server, requests.publishes, &context.hub) => reason,
+            Err(reason) = subscriber::serve(subscriptions, &server, requests.names, context) => reason,
         }
     }
 }

@@ -1,135 +1,282 @@
-//! The connection that carries publishes: all that are waiting go in one pipeline, and pipelines overlap.
+//! The connection that carries publishes, and the checks of the server. Commands are pipelined.
+//!
+//! No message for a subscriber passes here. So when this connection alone fails, the publishes on it fail, another
+//! is opened to the same server, and the link goes on.
 
-use std::mem;
+use std::collections::VecDeque;
+use std::convert::Infallible;
+use std::time::Duration;
 
-use futures_util::stream::FuturesUnordered;
-use futures_util::{FutureExt, StreamExt};
-use redis::aio::MultiplexedConnection;
-use redis::{Pipeline, Value};
 use tokio::sync::mpsc;
 
-use super::dial::{Commands, error_text, send};
-use super::echoes::Echoes;
-use super::profile::{Profile, own_link_is_up};
+use super::LinkedServer;
+use super::limits::Limits;
+use super::resp::{Reply, parse_reply, write_commands, write_publish};
+use super::server::Check;
+use crate::broker::Hub;
 use crate::broker::upstream::{Forwarded, Refusal};
-use crate::relay::heartbeat::{self, Pulse};
-use crate::relay::link::{Publish, Receipt, refused};
+use crate::relay::heartbeat::{self, Silence, no_answer};
+use crate::relay::link::{PUBLISHES_PER_WRITE_MAX, Publish, Receipt, refused, timeout};
+use crate::relay::wire::{Unparsed, Wire};
 use crate::routing::Kind;
 
-const PUBLISHES_PER_PIPELINE_MAX: usize = 256;
+/// This connection may be silent for so many times `upstream-timeout`. A server that pauses writes, as it does
+/// for a failover, holds publishes back although it is well.
+const TIMEOUTS_MAX: u32 = 2;
+/// The server's limits are read again after this many heartbeats.
+const TICKS_PER_LIMITS: u64 = 10;
+/// Keeps a server that closes each new connection from being dialled in a tight loop.
+const REOPEN_PAUSE: Duration = Duration::from_millis(50);
+/// DISCARD is for a server that lacks EXEC, which would queue all later commands.
+const TRIAL_TRANSACTION: &[&[&str]] = &[&["MULTI"], &["EXEC"], &["DISCARD"]];
 
-/// A publish whose commands are in a pipeline.
-struct Sent {
-    /// `Ok` for each message that was sent.
-    results: Vec<Result<(), Refusal>>,
-    in_transaction: bool,
-    receipt: Receipt,
+type Results = Vec<Result<(), Refusal>>;
+
+pub struct Publisher<'a> {
+    wire: Wire,
+    server: &'a LinkedServer,
+    /// Oldest first, each with its number of replies.
+    unanswered: VecDeque<(usize, Awaited)>,
+    /// Those so far for the oldest.
+    replies: Vec<Reply>,
+    /// Publishes that the server has answered, which wait for the next check to show that it was still the master.
+    unconfirmed: Vec<(Receipt, Results)>,
+    /// Whether the last MULTI was accepted. If one is refused, the publishes behind it run one by one.
+    takes_transactions: bool,
 }
 
-pub async fn serve(
-    commands: Commands,
-    profile: &Profile,
-    mut publishes: mpsc::Receiver<Publish>,
-    echoes: &Echoes,
-    pulse: &Pulse,
-) -> String {
-    let Commands { connection, mut driver } = commands;
-    let mut ticks = heartbeat::ticks();
-    let mut unanswered = FuturesUnordered::new();
-    let mut waiting = Vec::new();
-    loop {
-        tokio::select! {
-            1.. = publishes.recv_many(&mut waiting, PUBLISHES_PER_PIPELINE_MAX) => {
-                let mut pipeline = redis::pipe();
-                let encode = |publish| encode(publish, profile, &mut pipeline);
-                let sent: Vec<_> = mem::take(&mut waiting).into_iter().filter_map(encode).collect();
-                if !sent.is_empty() {
-                    unanswered.push(forward(connection.clone(), pipeline, sent, echoes).left_future());
-                }
-            }
-            _ = ticks.tick() => unanswered.push(probe(connection.clone(), profile).right_future()),
-            Some(outcome) = unanswered.next() => match outcome {
-                Ok(()) => pulse.beat(),
-                Err(reason) => return reason,
-            },
-            _ = &mut driver => return "the server closed the connection".into(),
+enum Awaited {
+    /// The results are `Ok` for each message that was sent.
+    Messages(Receipt, Results),
+    Transaction(Receipt),
+    /// An empty transaction, which shows whether this batch can be sent.
+    Trial(Publish),
+    Check(Check),
+    Limits,
+}
+
+enum Failure {
+    /// Another connection may do.
+    Wire(String),
+    /// The link must end.
+    Server(&'static str),
+}
+
+impl<'a> Publisher<'a> {
+    /// Returns only with the reason why the link must end.
+    pub async fn serve(
+        mut wire: Wire,
+        server: &'a LinkedServer,
+        mut publishes: mpsc::Receiver<Publish>,
+        hub: &Hub,
+    ) -> String {
+        loop {
+            let silence = Silence::default();
+            let publisher = Self {
+                wire,
+                server,
+                unanswered: VecDeque::new(),
+                replies: Vec::new(),
+                unconfirmed: Vec::new(),
+                takes_transactions: false,
+            };
+            let reason = tokio::select! {
+                biased;
+                reason = silence.exceeds(|| TIMEOUTS_MAX * timeout(hub)) => reason,
+                Err(failure) = publisher.run(&mut publishes, &silence) => match failure {
+                    Failure::Wire(reason) => reason,
+                    Failure::Server(reason) => return reason.into(),
+                },
+            };
+            tokio::time::sleep(REOPEN_PAUSE).await;
+            let reopening = async {
+                let mut wire = server.fingerprint.reach(&server.endpoint, hub.meter()).await?;
+                // A limit that was lowered may be why the last connection was closed.
+                let limits = Limits::ask(&mut wire).await?;
+                server.limits.lock().update(limits);
+                Ok::<_, String>(wire)
+            };
+            wire = match tokio::time::timeout(timeout(hub), reopening).await {
+                Ok(Ok(wire)) => wire,
+                Ok(Err(second)) => return format!("{reason}, and then: {second}"),
+                Err(_) => return no_answer(timeout(hub)),
+            };
+            tracing::warn!(reason, "replaced the connection that carries publishes to the upstream");
         }
     }
-}
 
-/// Adds the commands of a publish to `pipeline`, or answers it if there are none to send.
-fn encode(publish: Publish, profile: &Profile, pipeline: &mut Pipeline) -> Option<Sent> {
-    let Publish { messages, atomic, receipt } = publish;
-    let in_transaction = atomic && messages.len() > 1;
-    let results = if in_transaction {
-        vec![profile.check_transaction(&messages); messages.len()]
-    } else {
-        messages.iter().map(|message| profile.check_message(message)).collect()
-    };
-    if results.iter().all(Result::is_err) {
-        drop(receipt.answer(results));
-        return None;
-    }
-    if in_transaction {
-        pipeline.cmd("MULTI");
-    }
-    for (Forwarded { kind, channel, payload, .. }, _) in
-        messages.iter().zip(&results).filter(|(_, ok)| ok.is_ok())
-    {
-        pipeline
-            .cmd(if *kind == Kind::Shard { "SPUBLISH" } else { "PUBLISH" })
-            .arg(&channel[..])
-            .arg(&payload[..]);
-    }
-    if in_transaction {
-        pipeline.cmd("EXEC");
-    }
-    Some(Sent { results, in_transaction, receipt })
-}
-
-async fn forward(
-    mut connection: MultiplexedConnection,
-    pipeline: Pipeline,
-    sent: Vec<Sent>,
-    echoes: &Echoes,
-) -> Result<(), String> {
-    let mut replies = send(&mut connection, &pipeline).await?.into_iter();
-    for Sent { mut results, in_transaction, receipt } in sent {
-        if in_transaction {
-            let queued_and_exec: Vec<_> = replies.by_ref().take(results.len() + 2).collect();
-            match queued_and_exec.last() {
-                Some(Value::Array(each)) if each.len() == results.len() => {
-                    results = each.iter().map(result).collect()
+    async fn run(
+        mut self,
+        publishes: &mut mpsc::Receiver<Publish>,
+        silence: &Silence,
+    ) -> Result<Infallible, Failure> {
+        let mut ticks = heartbeat::ticks();
+        let mut tick_count = 0;
+        let mut waiting = Vec::new();
+        loop {
+            tokio::select! {
+                biased;
+                _ = ticks.tick() => {
+                    self.server.facts.checks.iter().for_each(|&check| self.send_check(check));
+                    tick_count += 1;
+                    if tick_count % TICKS_PER_LIMITS == 0 && self.server.limits.lock().are_known {
+                        self.send(Limits::QUESTIONS, Awaited::Limits);
+                    }
                 }
-                // The first error is the cause, and EXEC's only says that there was one.
-                _ => {
-                    let cause = queued_and_exec.iter().find_map(error_text);
-                    results.fill(Err(refused(cause.as_deref().unwrap_or("the transaction was not run"))));
+                outcome = self.wire.transfer(silence) => {
+                    outcome.map_err(Failure::Wire)?;
+                    self.receive()?;
                 }
+                1.. = publishes.recv_many(&mut waiting, PUBLISHES_PER_WRITE_MAX) => self.send_publishes(waiting.drain(..)),
             }
+        }
+    }
+
+    fn send(&mut self, commands: &[&[&str]], awaited: Awaited) {
+        write_commands(&mut self.wire.output, commands);
+        self.unanswered.push_back((commands.len(), awaited));
+    }
+
+    fn send_check(&mut self, check: Check) {
+        self.send(check.commands(), Awaited::Check(check));
+    }
+
+    fn send_publishes(&mut self, publishes: impl IntoIterator<Item = Publish>) {
+        let (limits, mode) = (*self.server.limits.lock(), self.server.facts.mode);
+        for publish in publishes {
+            let messages = &publish.messages;
+            if !publish.atomic || messages.len() == 1 {
+                let results = messages.iter().map(|message| limits.check_message(mode, message)).collect();
+                self.send_messages(publish, results);
+            } else if let Err(refusal) = limits.check_transaction(mode, messages) {
+                drop(publish.receipt.answer(vec![Err(refusal); messages.len()]));
+            } else if self.takes_transactions {
+                write_commands(&mut self.wire.output, &[&["MULTI"]]);
+                messages.iter().for_each(|message| self.write_message(message));
+                write_commands(&mut self.wire.output, &[&["EXEC"]]);
+                self.unanswered.push_back((messages.len() + 2, Awaited::Transaction(publish.receipt)));
+            } else {
+                self.send(TRIAL_TRANSACTION, Awaited::Trial(publish));
+            }
+        }
+        if let Some(check) = self.server.facts.master_check() {
+            self.send_check(check);
+        }
+    }
+
+    fn send_messages(&mut self, Publish { messages, receipt, .. }: Publish, results: Results) {
+        let mut count = 0;
+        for (message, _) in messages.iter().zip(&results).filter(|(_, result)| result.is_ok()) {
+            self.write_message(message);
+            count += 1;
+        }
+        if count == 0 {
+            drop(receipt.answer(results));
         } else {
-            for (slot, reply) in results.iter_mut().filter(|slot| slot.is_ok()).zip(replies.by_ref()) {
-                *slot = result(&reply);
+            self.unanswered.push_back((count, Awaited::Messages(receipt, results)));
+        }
+    }
+
+    fn write_message(&mut self, Forwarded { kind, channel, payload, .. }: &Forwarded) {
+        let command = if *kind == Kind::Shard { "SPUBLISH" } else { "PUBLISH" };
+        write_publish(&mut self.wire.output, command, channel, payload);
+    }
+
+    fn receive(&mut self) -> Result<(), Failure> {
+        let mut used = 0;
+        loop {
+            match parse_reply(&self.wire.input[used..]) {
+                Ok((reply, rest)) => {
+                    used = self.wire.input.len() - rest.len();
+                    self.replies.push(reply);
+                }
+                Err(Unparsed::Incomplete) => break,
+                Err(Unparsed::Malformed) => return Err(unexpected_reply()),
+            }
+            let (count, _) = self.unanswered.front().ok_or_else(unexpected_reply)?;
+            if self.replies.len() == *count
+                && let Some((_, awaited)) = self.unanswered.pop_front()
+            {
+                let replies = std::mem::take(&mut self.replies);
+                self.finish(awaited, &replies)?;
             }
         }
-        echoes.expect(receipt.answer(results));
+        self.wire.consume(used);
+        Ok(())
     }
-    Ok(())
+
+    fn finish(&mut self, awaited: Awaited, replies: &[Reply]) -> Result<(), Failure> {
+        match awaited {
+            Awaited::Messages(receipt, mut results) => {
+                for (slot, reply) in results.iter_mut().filter(|slot| slot.is_ok()).zip(replies) {
+                    *slot = result(reply)?;
+                }
+                self.unconfirmed.push((receipt, results));
+            }
+            Awaited::Transaction(receipt) => {
+                self.takes_transactions = replies[0].error().is_none();
+                self.unconfirmed.push((receipt, transaction_results(replies)?));
+            }
+            Awaited::Trial(publish) => match replies[..2].iter().find_map(Reply::error) {
+                Some(error) => {
+                    drop(publish.receipt.answer(vec![Err(refused(error)); publish.messages.len()]))
+                }
+                None => {
+                    self.takes_transactions = true;
+                    self.send_publishes([publish]);
+                }
+            },
+            Awaited::Check(check) => {
+                self.server.facts.verify(check, replies).map_err(Failure::Server)?;
+                if Some(check) == self.server.facts.master_check() {
+                    self.confirm();
+                }
+            }
+            Awaited::Limits => self.server.limits.lock().update(Limits::read(replies)),
+        }
+        if self.server.facts.master_check().is_none() {
+            self.confirm();
+        }
+        Ok(())
+    }
+
+    fn confirm(&mut self) {
+        for (receipt, results) in self.unconfirmed.drain(..) {
+            self.server.copies.expect(receipt.answer(results));
+        }
+    }
 }
 
-fn result(reply: &Value) -> Result<(), Refusal> {
-    error_text(reply).map_or(Ok(()), |error| Err(refused(&error)))
-}
-
-/// Any reply shows life, even an ACL's refusal. A relay is of use only while its own link is up.
-async fn probe(mut connection: MultiplexedConnection, profile: &Profile) -> Result<(), String> {
-    let mut question = redis::pipe();
-    match profile.own_link_is_up {
-        Some(_) => question.cmd("INFO").arg("upstream"),
-        None => question.cmd("PING"),
+/// From the replies to MULTI, the publishes and EXEC.
+fn transaction_results(replies: &[Reply]) -> Result<Results, Failure> {
+    let [multi, queued @ .., exec] = replies else { unreachable!("a transaction has MULTI and EXEC") };
+    let each = match (multi.error(), exec.error()) {
+        (Some(_), _) => queued,
+        (None, None) if exec.items().len() == queued.len() => exec.items(),
+        (None, None) => return Err(unexpected_reply()),
+        // The first error is the cause, and EXEC's only says that there was one.
+        (None, Some(aborted)) => {
+            let cause = queued.iter().find_map(Reply::error).unwrap_or(aborted);
+            return Ok(vec![Err(refused(cause)); queued.len()]);
+        }
     };
-    match send(&mut connection, &question).await?.first().and_then(own_link_is_up) {
-        Some(false) => Err(super::RELAY_IS_DOWN.into()),
-        _ => Ok(()),
+    let mut results = each.iter().map(result).collect::<Result<Results, _>>()?;
+    if results.iter().any(Result::is_ok) {
+        for Refusal(text) in results.iter_mut().filter_map(|result| result.as_mut().err()) {
+            text.push_str(" (other messages of the batch were published)");
+        }
     }
+    Ok(results)
+}
+
+fn result(reply: &Reply) -> Result<Result<(), Refusal>, Failure> {
+    match reply {
+        Reply::Integer(_) => Ok(Ok(())),
+        Reply::Error(error) => Ok(Err(refused(error))),
+        _ => Err(unexpected_reply()),
+    }
+}
+
+fn unexpected_reply() -> Failure {
+    Failure::Wire("the server sent a reply that this node had not asked for".into())
 }

@@ -1,65 +1,70 @@
 //! Finds the master through Sentinel, and notices when it is replaced.
-//!
-//! The `redis` crate's Sentinel client does the first but not the second, and dials in its own way.
 
-use redis::from_redis_value_ref;
+use std::sync::Arc;
+use std::time::Duration;
 
-use super::dial::{Commands, Dialer, error_text, send};
+use super::login::Dialer;
+use super::resp::call;
+use crate::budget::Meter;
+use crate::relay::dial::Resolver;
 use crate::relay::heartbeat;
 use crate::relay::link::printable;
 use crate::relay::url::Address;
+use crate::relay::wire::Wire;
 
 /// How long a watch waits for one Sentinel before it turns to the next.
-const PATIENCE: std::time::Duration = std::time::Duration::from_secs(2);
+const PATIENCE: Duration = Duration::from_secs(2);
 
-#[derive(Clone)]
 pub struct Sentinels {
     pub dialer: Dialer,
+    pub resolver: Resolver,
     pub addresses: Vec<Address>,
     pub master_name: String,
 }
 
 /// A connection to one of the Sentinels, opened when it is needed.
-pub struct Informant {
-    sentinels: Sentinels,
+pub struct SentinelClient {
+    sentinels: Arc<Sentinels>,
     index: usize,
-    commands: Option<Commands>,
+    wire: Option<Wire>,
 }
 
-impl Informant {
-    pub fn new(sentinels: Sentinels, index: usize) -> Self {
-        Self { sentinels, index, commands: None }
+impl SentinelClient {
+    pub fn new(sentinels: Arc<Sentinels>, first: &Address) -> Self {
+        let index = sentinels.addresses.iter().position(|address| address == first).unwrap_or_default();
+        Self { sentinels, index, wire: None }
     }
 
-    pub async fn master(&mut self) -> Result<Address, String> {
-        let Sentinels { dialer, addresses, master_name } = &self.sentinels;
-        let commands = match &mut self.commands {
-            Some(commands) => commands,
-            none => none.insert(dialer.commands(&addresses[self.index]).await?),
+    pub async fn master(&mut self, meter: &Arc<Meter>) -> Result<Address, String> {
+        let Sentinels { dialer, resolver, addresses, master_name } = &*self.sentinels;
+        let address = &addresses[self.index];
+        let wire = match &mut self.wire {
+            Some(wire) => wire,
+            none => none.insert(dialer.open(address, &resolver.resolve(address).await?, meter).await?.0),
         };
-        let mut question = redis::pipe();
-        question.cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(master_name);
-        let reply = send(&mut commands.connection, &question).await?.pop().unwrap_or_default();
-        if let Some(error) = error_text(&reply) {
+        let reply = call(wire, &["SENTINEL", "GET-MASTER-ADDR-BY-NAME", master_name]).await?;
+        if let Some(error) = reply.error() {
             return Err(format!("not a usable Sentinel: {error}"));
         }
-        let (host, port): (String, u16) = from_redis_value_ref(&reply)
-            .map_err(|_| format!("the Sentinel knows no master named {master_name:?}"))?;
-        Ok(Address { host: printable(&host), port })
+        let read = || {
+            let [host, port] = reply.items() else { return None };
+            Some(Address { host: printable(host.text()?), port: port.text()?.parse().ok()? })
+        };
+        read().ok_or_else(|| format!("the Sentinel knows no master named {master_name:?}"))
     }
 
     /// Resolves once a Sentinel names another master. The old one may stay up, and cut off from the new one's
     /// messages, for many seconds before Sentinel reconfigures it and closes its clients.
-    pub async fn failover(mut self, master: &Address) -> String {
+    pub async fn failover(mut self, master: &Address, meter: &Arc<Meter>) -> String {
         let mut ticks = heartbeat::ticks();
         loop {
             ticks.tick().await;
-            match tokio::time::timeout(PATIENCE, self.master()).await {
+            match tokio::time::timeout(PATIENCE, self.master(meter)).await {
                 Ok(Ok(named)) if named == *master => {}
                 Ok(Ok(named)) => return format!("Sentinel made {named} the master"),
                 // The link does not depend on any Sentinel being up.
                 _ => {
-                    self.commands = None;
+                    self.wire = None;
                     self.index = (self.index + 1) % self.sentinels.addresses.len();
                 }
             }

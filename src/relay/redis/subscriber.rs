@@ -1,31 +1,20 @@
 //! The connection that carries subscriptions and brings messages.
 //!
-//! The `redis` crate's `PubSub` does not fit here. It reads into a queue without a bound, where this must stop
-//! reading while the lanes are behind, and it allocates for each message, where this hands over a whole read's
-//! worth as slices of one buffer.
+//! A whole read's worth of messages goes to the broker at once, as slices of one buffer.
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
 
-use futures_util::FutureExt;
-use parking_lot::Mutex;
-use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadHalf, WriteHalf};
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
-use super::dial::Stream;
-use super::echoes::Echoes;
-use super::frame::{self, Frame, NoFrame};
-use super::profile::Profile;
+use super::LinkedServer;
+use super::resp::{Push, parse_push, write_command, write_commands};
 use crate::relay::heartbeat;
-use crate::relay::link::{Change, DOWN, Done, Inlet, Verb, refused};
+use crate::relay::link::{Done, LinkContext, NameRequest, Verb, printable, refused};
+use crate::relay::wire::{Unparsed, Unsent, Wire};
 use crate::routing::Kind;
 
-/// The most that one read takes, unless a message is larger.
-const BUFFER_BYTES: usize = 256 * 1024;
-
-/// The commands that await replies, oldest first.
-type Unanswered = Mutex<VecDeque<Awaited>>;
-
+/// A command that has yet to be answered.
 enum Awaited {
     Pong {
         _room: Option<OwnedSemaphorePermit>,
@@ -41,49 +30,44 @@ enum Awaited {
 /// Never subscribes to `__fanwire__:lost`, so a fanwire upstream closes the connection rather than drop a
 /// message or survive a gap of its own. That is how a gap travels down a tree.
 pub async fn serve(
-    stream: Stream,
-    profile: &Profile,
-    changes: mpsc::Receiver<Change>,
-    echoes: &Echoes,
-    inlet: &Inlet,
-) -> String {
-    let (reader, writer) = tokio::io::split(stream);
-    let unanswered = Unanswered::default();
-    let Err(reason) = tokio::select! {
-        biased;
-        end = write(writer, profile, changes, echoes, &unanswered) => end,
-        end = read(reader, &unanswered, inlet) => end,
-    };
-    reason
-}
-
-async fn write(
-    mut writer: WriteHalf<Stream>,
-    profile: &Profile,
-    mut changes: mpsc::Receiver<Change>,
-    echoes: &Echoes,
-    unanswered: &Unanswered,
+    mut wire: Wire,
+    server: &LinkedServer,
+    mut requests: mpsc::Receiver<NameRequest>,
+    context: &LinkContext,
 ) -> Result<Infallible, String> {
     let mut ticks = heartbeat::ticks();
-    let ping = || (redis::cmd("PING"), Awaited::Pong { _room: echoes.take() });
+    let mut unanswered = VecDeque::new();
     loop {
-        let (command, awaited) = tokio::select! {
-            _ = ticks.tick() => ping(),
-            () = echoes.ping_is_due.notified() => ping(),
-            Some(Change { verb, kind, names, done }) = changes.recv() => {
-                if let Err(refusal) = names.iter().try_for_each(|name| profile.check_name(kind, name)) {
-                    _ = done.send(Err(refusal));
-                    continue;
-                }
-                let mut command = redis::cmd(command_name(verb, kind));
-                names.iter().for_each(|name| _ = command.arg(&name[..]));
-                (command, Awaited::Confirmations { verb, left: names.len(), done })
+        tokio::select! {
+            biased;
+            _ = ticks.tick() => unanswered.push_back(ping(server, &mut wire.output)),
+            () = server.copies.ping_is_due.notified() => unanswered.push_back(ping(server, &mut wire.output)),
+            Some(request) = requests.recv() => unanswered.extend(send(request, server, &mut wire.output)),
+            outcome = wire.transfer(&context.silence) => {
+                outcome?;
+                let used = receive(&wire.input, &mut unanswered, context).await?;
+                wire.consume(used);
             }
-        };
-        unanswered.lock().push_back(awaited);
-        writer.write_all(&command.get_packed_command()).await.map_err(|error| error.to_string())?;
-        writer.flush().await.map_err(|error| error.to_string())?;
+        }
     }
+}
+
+fn ping(server: &LinkedServer, output: &mut Unsent) -> Awaited {
+    write_commands(output, &[&["PING"]]);
+    Awaited::Pong { _room: server.copies.take() }
+}
+
+/// Writes a request, or answers it if the server could not take it.
+fn send(request: NameRequest, server: &LinkedServer, output: &mut Unsent) -> Option<Awaited> {
+    let NameRequest { verb, kind, names, done } = request;
+    let limits = *server.limits.lock();
+    if let Err(refusal) = names.iter().try_for_each(|name| limits.check_name(server.facts.mode, kind, name)) {
+        _ = done.send(Err(refusal));
+        return None;
+    }
+    let names: Vec<&[u8]> = names.iter().map(|name| &name[..]).collect();
+    write_command(output, command_name(verb, kind), &names);
+    Some(Awaited::Confirmations { verb, left: names.len(), done })
 }
 
 fn command_name(verb: Verb, kind: Kind) -> &'static str {
@@ -97,74 +81,49 @@ fn command_name(verb: Verb, kind: Kind) -> &'static str {
     }
 }
 
-async fn read(
-    mut reader: ReadHalf<Stream>,
-    unanswered: &Unanswered,
-    inlet: &Inlet,
-) -> Result<Infallible, String> {
-    let mut buffer = Vec::with_capacity(BUFFER_BYTES);
-    loop {
-        if reader.read_buf(&mut buffer).await.map_err(|error| error.to_string())? == 0 {
-            return Err("the server closed the connection".into());
+/// Handles all the whole frames in `input`, and returns their length.
+async fn receive(
+    input: &[u8],
+    unanswered: &mut VecDeque<Awaited>,
+    context: &LinkContext,
+) -> Result<usize, String> {
+    let mut messages = Vec::new();
+    let mut replies = Vec::new();
+    let mut rest = input;
+    let end = loop {
+        match parse_push(rest) {
+            Ok((push, after)) => {
+                rest = after;
+                match push {
+                    Push::Message(message) => messages.push(message),
+                    reply => replies.push(reply),
+                }
+            }
+            Err(end) => break end,
         }
-        // TLS gives one record for each read, and the speed of fan-out comes from the size of a batch.
-        while buffer.len() < buffer.capacity()
-            && let Some(Ok(1..)) = reader.read_buf(&mut buffer).now_or_never()
-        {}
-        inlet.heartbeat.inbound.beat();
-        let used = take_frames(&buffer, unanswered, inlet).await?;
-        if used > 0 {
-            buffer.drain(..used);
-            buffer.shrink_to(BUFFER_BYTES.max(2 * buffer.len()));
-            inlet.wait_for_room().await;
-        }
+    };
+    // Messages go first. A confirmation promises that those before it have been delivered, and a pong gives room
+    // back, which tells a shutdown the same.
+    context.deliver(&messages).await;
+    replies.iter().try_for_each(|reply| answer(reply, unanswered))?;
+    match end {
+        Unparsed::Incomplete => Ok(input.len() - rest.len()),
+        Unparsed::Malformed => Err("the server sent something other than pub/sub frames".into()),
     }
 }
 
-/// Handles all the whole frames in `input`, and returns their length. An answer is passed on only after the
-/// messages before it are in the log.
-async fn take_frames(input: &[u8], unanswered: &Unanswered, inlet: &Inlet) -> Result<usize, String> {
-    let mut messages = Vec::new();
-    let mut rest = input;
-    let outcome = loop {
-        match frame::parse(rest) {
-            Ok((Frame::Message(message), after)) => {
-                messages.push(message);
-                rest = after;
-            }
-            Ok((reply, after)) => {
-                inlet.deliver(&std::mem::take(&mut messages)).await;
-                match answer(&reply, &mut unanswered.lock()) {
-                    Ok(()) => rest = after,
-                    Err(reason) => break Err(reason),
-                }
-            }
-            Err(NoFrame::Incomplete) => break Ok(input.len() - rest.len()),
-            Err(NoFrame::Malformed) => {
-                break Err("the server sent something other than pub/sub frames".into());
+fn answer(reply: &Push<'_>, unanswered: &mut VecDeque<Awaited>) -> Result<(), String> {
+    match (unanswered.pop_front(), reply) {
+        (Some(Awaited::Pong { .. }), Push::Pong | Push::Error(_)) => {}
+        (Some(Awaited::Confirmations { verb: verb @ Verb::Subscribe, left, done }), Push::Subscribed)
+        | (Some(Awaited::Confirmations { verb: verb @ Verb::Unsubscribe, left, done }), Push::Unsubscribed) => {
+            match left - 1 {
+                0 => _ = done.send(Ok(())),
+                left => unanswered.push_front(Awaited::Confirmations { verb, left, done }),
             }
         }
-    };
-    inlet.deliver(&messages).await;
-    outcome
-}
-
-fn answer(reply: &Frame<'_>, unanswered: &mut VecDeque<Awaited>) -> Result<(), String> {
-    match (unanswered.pop_front(), reply) {
-        (Some(Awaited::Pong { .. }), Frame::Pong | Frame::Error(_)) => {}
-        (Some(Awaited::Confirmations { verb: verb @ Verb::Subscribe, left, done }), Frame::Subscribed)
-        | (
-            Some(Awaited::Confirmations { verb: verb @ Verb::Unsubscribe, left, done }),
-            Frame::Unsubscribed,
-        ) => match left - 1 {
-            0 => _ = done.send(Ok(())),
-            left => unanswered.push_front(Awaited::Confirmations { verb, left, done }),
-        },
-        (Some(Awaited::Confirmations { done, .. }), Frame::Error(error)) => {
-            let error = String::from_utf8_lossy(error);
-            // A script that runs for long says nothing about the name, which must not count as forbidden.
-            let passing = if error.starts_with("BUSY") { format!("{DOWN} ") } else { String::new() };
-            _ = done.send(Err(refused(&format!("{passing}{error}"))));
+        (Some(Awaited::Confirmations { done, .. }), Push::Error(error)) => {
+            _ = done.send(Err(refused(&printable(error))));
         }
         // Such as an unsubscription of the server's own accord, after which messages would be missed.
         _ => return Err("the server sent a reply that this node had not asked for".into()),

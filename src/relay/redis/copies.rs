@@ -1,22 +1,22 @@
 //! Keeps this node's publishers from outrunning its own subscriber connection.
 //!
 //! The upstream answers a publish without waiting for any subscriber, so a flood through this node could fill
-//! the node's backlog there until it is closed. A publish therefore keeps its share of the session's room
+//! the node's backlog there until it is closed. A publish therefore keeps its share of the link's room
 //! until a later PING on the subscriber connection is back, behind any copies of the message.
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit};
 
-use crate::relay::session::SPARE_BYTES;
+use crate::relay::handle::SPARE_BYTES;
 
 #[derive(Default)]
-pub struct Echoes {
+pub struct CopiesInFlight {
     room: Mutex<Option<OwnedSemaphorePermit>>,
     /// Enough room is held that a PING should not wait for the heartbeat.
     pub ping_is_due: Notify,
 }
 
-impl Echoes {
+impl CopiesInFlight {
     /// Takes the room of a publish that the upstream has answered.
     pub fn expect(&self, mut room: OwnedSemaphorePermit) {
         let mut held = self.room.lock();

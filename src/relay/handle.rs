@@ -1,4 +1,4 @@
-//! The clients' side of one link: how their commands reach it. A new link gets a new session.
+//! The clients' side of one link: how their commands reach it. A new link gets a new handle.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -6,9 +6,10 @@ use std::time::Instant;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 
-use super::interest::{Interest, Key, Leftover};
-use super::link::{DOWN, Publish, Receipt};
+use super::interest::{Interest, Key, Keys, Leftover};
+use super::link::{DOWN, Pacer, Publish, Receipt};
 use crate::broker::upstream::{Forwarded, Refusal};
+use crate::budget::{Charge, Meter};
 
 /// Publishers wait while this much is on its way to the upstream and back. It fills a 10 Gbit/s link with a
 /// round trip of over a millisecond, and several copies of it fit in an upstream's default backlog.
@@ -19,43 +20,55 @@ pub const SPARE_BYTES: usize = 256 * 1024;
 const MESSAGE_OVERHEAD_BYTES: usize = 128;
 /// Publishes that the link has not picked up yet.
 const QUEUED_PUBLISHES_MAX: usize = 1024;
-/// The control plane needs the table's lock too, so a long list of names takes it in turns.
-const NAMES_PER_LOCK: usize = 512;
 
-pub struct Session {
+pub struct LinkHandle {
+    /// The control plane takes this lock inside its own, so it is held for one name or one batch at a time.
     pub interest: Mutex<Interest>,
-    /// Tells the keeper that there are names to ask for.
-    pub wanted: Notify,
+    /// Says that the table has names to ask for or to release.
+    pub has_work: Notify,
     publishes: mpsc::Sender<Publish>,
     room: Arc<Semaphore>,
+    meter: Arc<Meter>,
 }
 
 /// Keeps names in the table until it is dropped.
 pub struct Held {
-    session: Arc<Session>,
-    keys: Vec<Key>,
+    link: Arc<LinkHandle>,
+    keys: Keys,
+    /// How many of the keys the table has been told of.
+    count: usize,
+    charge: Charge,
 }
 
-impl Session {
-    pub fn new() -> (Arc<Self>, mpsc::Receiver<Publish>) {
+impl LinkHandle {
+    pub fn new(meter: &Arc<Meter>) -> (Arc<Self>, mpsc::Receiver<Publish>) {
         let (publishes, receiver) = mpsc::channel(QUEUED_PUBLISHES_MAX);
-        let interest = Mutex::new(Interest::new(Instant::now()));
-        let room = Arc::new(Semaphore::new(ROOM_BYTES));
-        (Arc::new(Self { interest, wanted: Notify::new(), publishes, room }), receiver)
+        let handle = Self {
+            interest: Mutex::new(Interest::new(Instant::now())),
+            has_work: Notify::new(),
+            publishes,
+            room: Arc::new(Semaphore::new(ROOM_BYTES)),
+            meter: meter.clone(),
+        };
+        (Arc::new(handle), receiver)
     }
 
     /// Resolves once the upstream has confirmed or refused each name.
-    pub async fn hold(self: Arc<Self>, keys: Vec<Key>) -> Result<Held, Refusal> {
+    pub async fn hold(self: &Arc<Self>, keys: Keys) -> Result<Held, Refusal> {
+        let mut held =
+            Held { link: self.clone(), keys: keys.clone(), count: 0, charge: self.meter.charge(0) };
+        held.charge.set(keys.iter().map(|(_, name)| size_of::<Key>() + name.len()).sum());
+        let mut pacer = Pacer::new();
         let mut must_wait = false;
-        for chunk in keys.chunks(NAMES_PER_LOCK) {
-            let mut interest = self.interest.lock();
-            chunk.iter().for_each(|key| must_wait |= interest.hold(key));
+        for key in keys.iter() {
+            must_wait |= self.interest.lock().hold(key);
+            held.count += 1;
+            pacer.charge_name(&key.1).await;
         }
-        let held = Held { session: self, keys };
         if must_wait {
-            let answers = held.session.interest.lock().answers();
-            held.session.wanted.notify_one();
-            answers.await.map_err(|_| down())?;
+            let answered = self.interest.lock().ask(keys);
+            self.has_work.notify_one();
+            answered.await.map_err(|_| down())?;
         }
         Ok(held)
     }
@@ -93,20 +106,28 @@ impl Session {
 }
 
 impl Held {
-    pub fn refusals(&self) -> impl Iterator<Item = (&Key, Refusal)> {
-        self.keys.chunks(NAMES_PER_LOCK).flat_map(|chunk| {
-            let interest = self.session.interest.lock();
-            chunk.iter().filter_map(|key| Some((key, interest.refusal(key)?.clone()))).collect::<Vec<_>>()
-        })
+    /// The names that the upstream refused, up to `count_max` of them.
+    pub async fn refusals(&self, count_max: usize) -> Vec<(Key, Refusal)> {
+        let mut refusals = Vec::new();
+        let mut pacer = Pacer::new();
+        for key in self.keys.iter() {
+            {
+                let interest = self.link.interest.lock();
+                if !interest.has_refusals() || refusals.len() == count_max {
+                    break;
+                }
+                refusals.extend(interest.refusal(key).map(|refusal| (key.clone(), refusal.clone())));
+            }
+            pacer.charge_name(&key.1).await;
+        }
+        refusals
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let now = Instant::now();
-        for chunk in self.keys.chunks(NAMES_PER_LOCK) {
-            let mut interest = self.session.interest.lock();
-            chunk.iter().for_each(|key| interest.release(key, now));
+        if self.link.interest.lock().release(&self.keys, self.count, Instant::now()) {
+            self.link.has_work.notify_one();
         }
     }
 }

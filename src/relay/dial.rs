@@ -1,0 +1,104 @@
+//! Opens TCP connections to the upstream's servers, and reads the files that a login needs.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use tokio::net::{TcpStream, lookup_host};
+
+use super::url::Address;
+
+/// How long one of a name's addresses is tried alone, before the next is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+/// Resolves names. Each call starts with another of a name's addresses, so that one which accepts connections
+/// but is of no use does not hide the others.
+#[derive(Default)]
+pub struct Resolver {
+    calls: AtomicUsize,
+}
+
+impl Resolver {
+    pub async fn resolve(&self, address: &Address) -> Result<Vec<SocketAddr>, String> {
+        let found = lookup_host((address.host.as_str(), address.port)).await;
+        let mut targets: Vec<_> = found.map_err(|error| error.to_string())?.collect();
+        let calls = self.calls.fetch_add(1, Relaxed);
+        // Random, because a list of servers that are tried in turn could keep step with a counter.
+        if calls > 0 {
+            fastrand::shuffle(&mut targets);
+        }
+        Ok(targets)
+    }
+}
+
+/// Connects to whichever of `targets` accepts first.
+pub async fn connect(targets: &[SocketAddr]) -> Result<TcpStream, String> {
+    let mut untried = targets.iter();
+    let mut attempts = FuturesUnordered::new();
+    let mut failure = String::from("the name has no address");
+    loop {
+        attempts.extend(untried.next().map(TcpStream::connect));
+        match tokio::time::timeout(HEAD_START, attempts.next()).await {
+            Ok(Some(Ok(socket))) => {
+                socket.set_nodelay(true).map_err(|error| error.to_string())?;
+                return Ok(socket);
+            }
+            Ok(Some(Err(error))) => failure = error.to_string(),
+            Ok(None) => return Err(failure),
+            Err(_) => {}
+        }
+    }
+}
+
+/// Runs work that reads files on a thread where it holds up no client.
+pub async fn read_files<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, String> + Send + 'static,
+) -> Result<T, String> {
+    tokio::task::spawn_blocking(work).await.map_err(|error| error.to_string())?
+}
+
+/// The text of `upstream-credentials-file`, without the line end that editors add.
+pub fn read_credentials(path: &Path) -> Result<String, String> {
+    let text = std::fs::read_to_string(path).map_err(|error| credentials_fault(path, &error.to_string()))?;
+    match text.trim_end_matches(['\r', '\n']) {
+        "" => Err(credentials_fault(path, "the file is empty")),
+        text => Ok(text.to_owned()),
+    }
+}
+
+pub fn credentials_fault(path: &Path, reason: &str) -> String {
+    format!("upstream-credentials-file {}: {reason}", path.display())
+}
+
+pub const CREDENTIALS_IN_BOTH: &str =
+    "give credentials in the upstream URL or in upstream-credentials-file, not in both";
+
+#[cfg(test)]
+mod tests {
+    use tokio::net::{TcpListener, TcpSocket};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn an_address_that_drops_packets_does_not_hide_the_next() {
+        // A listener whose queue is full ignores further attempts.
+        let socket = TcpSocket::new_v4().unwrap();
+        socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let full = socket.listen(1).unwrap();
+        let open = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let targets = [full.local_addr().unwrap(), open.local_addr().unwrap()];
+        let mut queued = Vec::new();
+        loop {
+            let attempt = tokio::time::timeout(Duration::from_secs(60), connect(&targets));
+            let socket = attempt.await.expect("the second address is tried").unwrap();
+            if socket.peer_addr().unwrap() == targets[1] {
+                break;
+            }
+            queued.push(socket);
+        }
+        assert!(!queued.is_empty(), "the first address is tried first");
+    }
+}

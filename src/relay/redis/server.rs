@@ -1,0 +1,202 @@
+//! What a server is, and the checks by which a link notices that this has changed. An ACL may forbid any question.
+
+use super::resp::{Reply, call, call_all};
+use crate::relay::wire::Wire;
+
+pub const LEFT_CLUSTER: &str = "the server is no longer part of a cluster";
+pub const RELAY_IS_DOWN: &str = "the server is a relay whose own link is down";
+
+pub struct ServerFacts {
+    pub run_id: Option<String>,
+    /// The number of the connection that asked.
+    pub client_id: Option<i64>,
+    pub mode: Mode,
+    pub role: Role,
+    /// To make with each heartbeat. Never empty.
+    pub checks: Vec<Check>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    Standalone,
+    Fanwire,
+    /// A fanwire whose own link is down.
+    CutOffRelay,
+    Sentinel,
+    Cluster,
+    /// In cluster mode, with no peers and no slots, as a server is left when it is removed from its cluster.
+    EmptyCluster,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    Master,
+    Replica,
+    /// Not told, or of no consequence, as in a cluster, where a replica passes messages on too.
+    Unknown,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Check {
+    Role(RoleSource),
+    RunId,
+    /// A relay is of use only while its own link is up. This also keeps a ring of relays from ever coming up.
+    OwnLink,
+    ClusterInfo,
+    /// For a user that may not ask the former: whether a shard channel in each third of the slots has a server.
+    ClusterSlots,
+    /// Any reply shows life, even an ACL's refusal.
+    Ping,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RoleSource {
+    Hello,
+    Info,
+    Role,
+}
+
+impl ServerFacts {
+    pub async fn ask(wire: &mut Wire) -> Result<Self, String> {
+        let hello = call(wire, &["HELLO", "2"]).await?;
+        let info = call(wire, &["INFO"]).await?;
+        // A server that is running a script refuses for now what it would otherwise tell.
+        if let Some(busy) =
+            [&hello, &info].into_iter().filter_map(Reply::error).find(|error| error.starts_with("BUSY"))
+        {
+            return Err(busy.to_owned());
+        }
+        let mut facts = Self {
+            run_id: run_id(&info).map(str::to_owned),
+            client_id: hello.member("id").and_then(Reply::integer),
+            mode: Mode::Standalone,
+            role: Role::Unknown,
+            checks: Vec::new(),
+        };
+        let mode = hello.member("mode").and_then(Reply::text);
+        match mode.or(info.field("redis_mode")).or(info.field("server_mode")) {
+            Some("sentinel") => facts.mode = Mode::Sentinel,
+            Some("cluster") => facts.ask_about_cluster(wire).await?,
+            _ if info.field("fanwire_version").is_some() => facts.mode = Mode::Fanwire,
+            _ => facts.ask_about_role(wire, &hello, &info).await?,
+        }
+        if let Some(status) = info.field("upstream_link_status") {
+            if status != "up" {
+                facts.mode = Mode::CutOffRelay;
+            }
+            facts.checks.push(Check::OwnLink);
+        }
+        if facts.run_id.is_some() {
+            facts.checks.push(Check::RunId);
+        }
+        if facts.checks.is_empty() {
+            facts.checks.push(Check::Ping);
+        }
+        Ok(facts)
+    }
+
+    async fn ask_about_role(&mut self, wire: &mut Wire, hello: &Reply, info: &Reply) -> Result<(), String> {
+        let mut answer = RoleSource::Hello.read(hello).or(RoleSource::Info.read(info));
+        if answer.is_none() {
+            answer = RoleSource::Role.read(&call(wire, &["ROLE"]).await?);
+        }
+        if let Some((source, role)) = answer {
+            self.role = role;
+            self.checks.push(Check::Role(source));
+        }
+        Ok(())
+    }
+
+    async fn ask_about_cluster(&mut self, wire: &mut Wire) -> Result<(), String> {
+        let mut check = Check::ClusterInfo;
+        let mut replies = call_all(wire, check.commands()).await?;
+        if replies[0].error().is_some() {
+            check = Check::ClusterSlots;
+            replies = call_all(wire, check.commands()).await?;
+        }
+        if self.verify(check, &replies).is_ok() {
+            self.mode = Mode::Cluster;
+            let is_forbidden = |reply: &Reply| reply.error().is_some_and(|error| error.starts_with("NOPERM"));
+            if !replies.iter().any(is_forbidden) {
+                self.checks.push(check);
+            }
+        } else {
+            self.mode = Mode::EmptyCluster;
+        }
+        Ok(())
+    }
+
+    /// The check that shows whether publishes before it were made on the master.
+    pub fn master_check(&self) -> Option<Check> {
+        self.checks.iter().copied().find(|check| matches!(check, Check::Role(_)) && self.role == Role::Master)
+    }
+
+    /// Takes the replies to a check's commands. An error says why the link must end.
+    pub fn verify(&self, check: Check, replies: &[Reply]) -> Result<(), &'static str> {
+        let reply = &replies[0];
+        let is_unserved =
+            |reply: &Reply| reply.error().is_some_and(|error| error.contains("slot not served"));
+        match check {
+            Check::Role(source) => match source.read(reply) {
+                Some((_, Role::Replica)) if self.role == Role::Master => {
+                    Err("the server has become a replica")
+                }
+                Some((_, Role::Master)) if self.role == Role::Replica => {
+                    Err("the server has become a master")
+                }
+                _ => Ok(()),
+            },
+            Check::RunId if run_id(reply).is_some_and(|id| Some(id) != self.run_id.as_deref()) => {
+                Err("the connection now leads to another server")
+            }
+            Check::OwnLink if reply.field("upstream_link_status").is_some_and(|status| status != "up") => {
+                Err(RELAY_IS_DOWN)
+            }
+            Check::ClusterInfo
+                if reply.field("cluster_known_nodes") == Some("1")
+                    && reply.field("cluster_slots_assigned") == Some("0") =>
+            {
+                Err(LEFT_CLUSTER)
+            }
+            Check::ClusterSlots if replies.iter().step_by(2).all(is_unserved) => Err(LEFT_CLUSTER),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Check {
+    pub fn commands(self) -> &'static [&'static [&'static str]] {
+        match self {
+            Self::Role(RoleSource::Hello) => &[&["HELLO", "2"]],
+            Self::Role(RoleSource::Info) => &[&["INFO", "replication"]],
+            Self::Role(RoleSource::Role) => &[&["ROLE"]],
+            Self::RunId => &[&["INFO", "server"]],
+            Self::OwnLink => &[&["INFO", "upstream"]],
+            Self::ClusterInfo => &[&["CLUSTER", "INFO"]],
+            Self::ClusterSlots => &[
+                &["SSUBSCRIBE", "__fanwire__:{a}"],
+                &["SUNSUBSCRIBE", "__fanwire__:{a}"],
+                &["SSUBSCRIBE", "__fanwire__:{b}"],
+                &["SUNSUBSCRIBE", "__fanwire__:{b}"],
+                &["SSUBSCRIBE", "__fanwire__:{c}"],
+                &["SUNSUBSCRIBE", "__fanwire__:{c}"],
+            ],
+            Self::Ping => &[&["PING"]],
+        }
+    }
+}
+
+impl RoleSource {
+    fn read(self, reply: &Reply) -> Option<(Self, Role)> {
+        let name = match self {
+            Self::Hello => reply.member("role")?.text()?,
+            Self::Info => reply.field("role")?,
+            Self::Role => reply.items().first()?.text()?,
+        };
+        Some((self, if matches!(name, "slave" | "replica") { Role::Replica } else { Role::Master }))
+    }
+}
+
+pub fn run_id(info: &Reply) -> Option<&str> {
+    info.field("run_id")
+}
