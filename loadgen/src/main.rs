@@ -1,15 +1,18 @@
-//! A load generator and benchmark suite for fanwire, Redis, Valkey and NATS.
+//! A load generator and benchmark suite for fanwire and its peers.
 
 #![deny(unsafe_code)]
 
+mod bystander;
 mod client;
 mod engine;
 mod host;
+mod kind;
 mod report;
 mod results;
 mod run;
 mod server;
 mod soak;
+mod storm;
 mod suite;
 mod target;
 mod units;
@@ -47,7 +50,7 @@ enum Command {
     Report(report::ReportArgs),
     /// Compare fanwire in two result files, and fail on a regression
     Diff(report::diff::DiffArgs),
-    /// Run for long among stuck and resetting clients, and fail on loss or growth
+    /// Run for long among badly behaved clients, and fail on loss, growth or a stall
     Soak(soak::SoakArgs),
     #[command(name = suite::wire::SERVE, hide = true)]
     ServeWire(suite::wire::WireArgs),

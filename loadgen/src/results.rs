@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::Faults;
 use crate::host::{Cores, Machine};
-use crate::server::Kind;
+use crate::kind::Kind;
 use crate::workload::Workload;
 use crate::{FORMAT_VERSION, units};
 
@@ -38,6 +38,9 @@ pub struct Settings {
     pub warmup_seconds: f64,
     pub client_cores: Cores,
     pub client_threads: usize,
+    /// The most cores that other programs were using before a round.
+    #[serde(default)]
+    pub foreign_load: Option<f64>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -45,6 +48,9 @@ pub struct ServerInfo {
     pub name: String,
     pub kind: Kind,
     pub version: String,
+    /// Whether this is a second fanwire binary, with which the first is compared.
+    #[serde(default)]
+    pub baseline: bool,
     /// These three are unknown, and so empty, for a remote server.
     pub threads: Option<usize>,
     pub cores: Cores,
@@ -59,7 +65,11 @@ pub enum Group {
     Rate,
     Fanout,
     Payload,
+    Load,
+    History,
+    Web,
     Costs,
+    Custom,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +77,9 @@ pub struct CaseResult {
     pub name: String,
     pub group: Group,
     pub workload: Option<Workload>,
+    /// The flags that fanwire has beyond its usual ones.
+    #[serde(default)]
+    pub fanwire_settings: Vec<String>,
     /// The metrics that the case exists to show.
     pub headline: Vec<Metric>,
     pub servers: BTreeMap<String, Entry>,
@@ -113,6 +126,14 @@ pub enum Metric {
     CpuSeconds,
     MakeSeconds,
     DropSeconds,
+    BytesPerSecond,
+    RssAddedBytes,
+    ServeSeconds,
+    WorstPingUs,
+    WorstSubscribeUs,
+    WorstPublishUs,
+    UsualMaxUs,
+    StallUs,
 }
 
 impl Metric {
@@ -137,6 +158,14 @@ impl Metric {
             Self::CpuSeconds => ("CPU a round", units::seconds),
             Self::MakeSeconds => ("time to make", units::seconds),
             Self::DropSeconds => ("time to drop", units::seconds),
+            Self::BytesPerSecond => ("bytes/s", units::bytes),
+            Self::RssAddedBytes => ("RSS added", units::bytes),
+            Self::ServeSeconds => ("time to serve all", units::seconds),
+            Self::WorstPingUs => ("worst PING", units::micros),
+            Self::WorstSubscribeUs => ("worst SUBSCRIBE", units::micros),
+            Self::WorstPublishUs => ("worst PUBLISH", units::micros),
+            Self::UsualMaxUs => ("usual worst latency", units::micros),
+            Self::StallUs => ("stall beyond it", units::micros),
         }
     }
 
@@ -149,7 +178,13 @@ impl Metric {
     }
 
     pub fn more_is_better(self) -> bool {
-        matches!(self, Self::DeliveriesPerSecond | Self::MessagesPerSecond | Self::ChangesPerSecond)
+        matches!(
+            self,
+            Self::DeliveriesPerSecond
+                | Self::MessagesPerSecond
+                | Self::ChangesPerSecond
+                | Self::BytesPerSecond
+        )
     }
 }
 
@@ -159,7 +194,8 @@ impl Summary {
         let mut sorted = self.rounds.clone();
         sorted.sort_by(f64::total_cmp);
         let last = sorted.len() - 1;
-        (self.min, self.max) = (sorted[0], sorted[last]);
+        self.min = sorted[0];
+        self.max = sorted[last];
         self.median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
     }
 }
@@ -218,7 +254,12 @@ impl Results {
 
     /// The fanwire with the fewest workers, which ratios and targets are about.
     pub fn subject(&self) -> Option<&ServerInfo> {
-        self.servers.iter().filter(|server| server.kind == Kind::Fanwire).min_by_key(|server| server.threads)
+        self.fanwires().min_by_key(|server| server.threads)
+    }
+
+    /// Each fanwire but the baseline.
+    pub fn fanwires(&self) -> impl Iterator<Item = &ServerInfo> {
+        self.servers.iter().filter(|server| server.kind == Kind::Fanwire && !server.baseline)
     }
 
     /// The other servers that have no more threads than `subject`.

@@ -8,7 +8,7 @@ use clap::Args;
 
 use crate::engine::{self, Latency, Length, Options, Outcome, Verify};
 use crate::target::{TargetArgs, duration, positive_duration};
-use crate::workload::{Resp, Workload};
+use crate::workload::{Changes, Workload};
 use crate::{FORMAT_VERSION, Verdict, units};
 
 #[derive(Args)]
@@ -36,75 +36,14 @@ pub struct RunArgs {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    changes: WorkloadArgs,
+    changes: Changes,
     #[command(flatten)]
     target: TargetArgs,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Changes to the scenario")]
-struct WorkloadArgs {
-    /// Connections that subscribe and read
-    #[arg(long)]
-    subscribers: Option<usize>,
-    /// Channels, to which messages go at random
-    #[arg(long)]
-    channels: Option<usize>,
-    /// Channels that each subscriber holds
-    #[arg(long)]
-    held: Option<usize>,
-    /// Subscribe to a pattern for each channel
-    #[arg(long)]
-    patterns: bool,
-    /// Connections that publish
-    #[arg(long)]
-    publishers: Option<usize>,
-    /// Messages in a publisher's batch
-    #[arg(long)]
-    pipeline: Option<usize>,
-    /// Size of a message, at least 16
-    #[arg(long, value_name = "BYTES")]
-    payload: Option<usize>,
-    /// Messages that may be published but not yet received
-    #[arg(long)]
-    window: Option<usize>,
-    /// Publish this many messages a second, without waiting for replies
-    #[arg(long)]
-    rate: Option<u64>,
-    /// The version of RESP that subscribers speak
-    #[arg(long)]
-    resp: Option<Resp>,
-    /// Subscription changes a second, on further connections
-    #[arg(long)]
-    churn: Option<u64>,
-    /// Further subscribers that never read
-    #[arg(long)]
-    stuck: Option<usize>,
-}
-
-impl WorkloadArgs {
-    fn apply(&self, base: Workload) -> Workload {
-        Workload {
-            subscribers: self.subscribers.unwrap_or(base.subscribers),
-            channels: self.channels.unwrap_or(base.channels),
-            held: self.held.unwrap_or(base.held),
-            patterns: self.patterns || base.patterns,
-            publishers: self.publishers.unwrap_or(base.publishers),
-            pipeline: self.pipeline.unwrap_or(base.pipeline),
-            payload_bytes: self.payload.unwrap_or(base.payload_bytes),
-            window: self.window.unwrap_or(base.window),
-            rate: self.rate.or(base.rate),
-            resp: self.resp.unwrap_or(base.resp),
-            churn: self.churn.unwrap_or(base.churn),
-            stuck: self.stuck.unwrap_or(base.stuck),
-        }
-    }
-}
-
 pub fn run(args: &RunArgs) -> Result<Verdict> {
-    let workload = args.changes.apply(Workload::named(&args.scenario)?);
-    workload.validate()?;
-    let target = args.target.open()?;
+    let workload = args.changes.apply(&args.scenario)?;
+    let target = args.target.open(workload.via, &[])?;
     let options = Options {
         warmup: args.warmup,
         length: args.messages.map_or(Length::Time(args.duration), Length::Messages),

@@ -8,7 +8,9 @@ use clap::Args;
 
 use crate::client::{Endpoint, Tls, resolve};
 use crate::host::{Layout, Process};
-use crate::server::{Kind, Launch, Server};
+use crate::kind::Kind;
+use crate::server::{Launch, Server};
+use crate::workload::Via;
 
 /// Parses a duration such as `500ms`, `10s` or `15m`. A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration> {
@@ -34,6 +36,9 @@ pub struct TargetArgs {
     /// The server to drive. Without one, a fanwire is started
     #[arg(long, value_name = "HOST:PORT")]
     address: Option<String>,
+    /// Publish here, and only subscribe at --address, which may be a relay or a web port
+    #[arg(long, value_name = "HOST:PORT", requires = "address")]
+    publish_address: Option<String>,
     /// Speak the NATS protocol
     #[arg(long, requires = "address")]
     nats: bool,
@@ -71,18 +76,22 @@ pub struct Target {
 }
 
 impl TargetArgs {
-    pub fn open(&self) -> Result<Target> {
-        let Some(address) = &self.address else { return self.start() };
+    /// `settings` are for a fanwire that is started.
+    pub fn open(&self, via: Via, settings: &[&str]) -> Result<Target> {
+        let Some(address) = &self.address else { return self.start(via, settings) };
         let host = address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
-        let endpoint = Endpoint {
-            address: resolve(address)?,
-            publish_address: None,
-            nats: self.nats,
+        let mut endpoint = Endpoint {
+            publish_address: self.publish_address.as_deref().map(resolve).transpose()?,
             user: self.user.clone(),
             password: self.password.clone(),
             tls: self.tls_ca.as_deref().map(|authority| Tls::new(authority, host)).transpose()?,
             patience: self.timeout,
+            ..Endpoint::new(resolve(address)?, if self.nats { Kind::Nats } else { Kind::Fanwire })
         };
+        // Only here does it matter which RESP server this is: the others fill a stream with XADD.
+        if via == Via::Xread && !self.nats && endpoint.connect()?.info(&["fanwire_version"])?.is_none() {
+            endpoint.kind = Kind::Redis;
+        }
         // A server on this machine needs a core too.
         let layout = Layout::new(false, usize::from(endpoint.address.ip().is_loopback()));
         Ok(Target {
@@ -93,11 +102,11 @@ impl TargetArgs {
         })
     }
 
-    fn start(&self) -> Result<Target> {
+    fn start(&self, via: Via, settings: &[&str]) -> Result<Target> {
         let workers = usize::from(self.workers);
         let layout = Layout::new(!self.no_pin, workers);
-        let server =
-            Launch::new(Kind::Fanwire, self.fanwire_bin.clone(), workers, layout.server(workers)).start()?;
+        let launch = Launch::new(Kind::Fanwire, self.fanwire_bin.clone(), workers, layout.server(workers));
+        let server = launch.serving(via, settings).start()?;
         layout.client().pin()?;
         Ok(Target {
             endpoint: Endpoint { patience: self.timeout, ..server.endpoint.clone() },
@@ -109,6 +118,11 @@ impl TargetArgs {
 }
 
 impl Target {
+    /// Whether the server was started for this run, so that its settings may be changed.
+    pub fn is_own(&self) -> bool {
+        self.server.is_some()
+    }
+
     /// See [`Server::explain`].
     pub fn explain<T>(&self, result: Result<T>) -> Result<T> {
         match &self.server {

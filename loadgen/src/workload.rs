@@ -1,10 +1,12 @@
 //! What a run asks of a server, and the named scenarios.
 
 use anyhow::{Context, Result, bail, ensure};
-use clap::ValueEnum;
+use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 
-use crate::engine::STAMP_BYTES;
+use crate::engine::StampForm;
+use crate::kind::Kind;
+use crate::units;
 
 /// Channel names have five digits, so that every frame of a run has the same size.
 const CHANNELS_MAX: usize = 100_000;
@@ -31,6 +33,27 @@ pub enum Resp {
     Mixed,
 }
 
+/// How subscribers get their messages.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Via {
+    /// The subscriptions of RESP or NATS.
+    #[default]
+    Subscribe,
+    /// A loop of XREAD BLOCK, on a kept channel or a stream.
+    Xread,
+    /// A WebSocket.
+    Websocket,
+    /// Server-sent events.
+    Events,
+}
+
+impl Via {
+    pub fn is_web(self) -> bool {
+        matches!(self, Self::Websocket | Self::Events)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Workload {
     pub subscribers: usize,
@@ -50,6 +73,8 @@ pub struct Workload {
     pub churn: u64,
     /// Further subscribers that never read.
     pub stuck: usize,
+    #[serde(default)]
+    pub via: Via,
 }
 
 impl Workload {
@@ -66,6 +91,7 @@ impl Workload {
         resp: Resp::Two,
         churn: 0,
         stuck: 0,
+        via: Via::Subscribe,
     };
 
     /// Looks up `SCENARIO` or `SCENARIO@RATE`.
@@ -103,7 +129,34 @@ impl Workload {
         self.subscribers as f64 * self.held as f64 / self.channels as f64
     }
 
+    /// The servers that can run it.
+    pub fn kinds(&self) -> &'static [Kind] {
+        match self.via {
+            Via::Subscribe if self.resp == Resp::Two => {
+                &[Kind::Fanwire, Kind::Redis, Kind::Valkey, Kind::Nats]
+            }
+            Via::Subscribe | Via::Xread => Kind::RESP,
+            _ if self.channels > 1 || self.patterns => &[Kind::Fanwire],
+            Via::Websocket => &[Kind::Fanwire, Kind::Bun, Kind::Nchan],
+            Via::Events => &[Kind::Fanwire, Kind::Nchan],
+        }
+    }
+
+    /// Its shape in a few words.
+    pub fn summary(&self) -> String {
+        let Self { subscribers, channels, .. } = self;
+        let payload = units::bytes(self.payload_bytes as f64).replace(".0 ", " ");
+        let plural = |count: &usize| if *count == 1 { "" } else { "s" };
+        let noun = if self.patterns { "pattern" } else { "channel" };
+        format!(
+            "{subscribers} subscriber{}, {channels} {noun}{}, {payload}",
+            plural(subscribers),
+            plural(channels)
+        )
+    }
+
     pub fn validate(&self) -> Result<()> {
+        let stamp_bytes = StampForm::of(self).bytes();
         ensure!((1..=CHANNELS_MAX).contains(&self.channels), "--channels must be 1 to {CHANNELS_MAX}");
         ensure!((1..=self.channels).contains(&self.held), "--held must be 1 to the number of channels");
         ensure!(
@@ -111,12 +164,20 @@ impl Workload {
             "--publishers must be 1 to {PUBLISHERS_MAX}"
         );
         ensure!(
-            (STAMP_BYTES..=PAYLOAD_BYTES_MAX).contains(&self.payload_bytes),
-            "--payload must be {STAMP_BYTES} to {PAYLOAD_BYTES_MAX} bytes"
+            (stamp_bytes..=PAYLOAD_BYTES_MAX).contains(&self.payload_bytes),
+            "--payload must be {stamp_bytes} to {PAYLOAD_BYTES_MAX} bytes"
         );
         ensure!(self.pipeline >= 1, "--pipeline must be at least 1");
         ensure!(self.rate.is_some() || self.pipeline <= self.window, "--window must be at least --pipeline");
         ensure!(self.rate != Some(0), "the rate must be at least 1");
+        ensure!(
+            self.via == Via::Subscribe || (self.resp == Resp::Two && self.churn == 0),
+            "--resp and --churn need --via subscribe"
+        );
+        ensure!(
+            self.via != Via::Xread || (self.held == 1 && !self.patterns && self.stuck == 0),
+            "with --via xread a reader holds one channel and no pattern, and none is stuck"
+        );
         let subscriptions = self.subscribers.saturating_add(self.stuck).saturating_mul(self.held);
         ensure!(
             subscriptions.max(self.channels).saturating_mul(self.publishers) <= TABLE_ENTRIES_MAX,
@@ -153,6 +214,74 @@ impl Workload {
             hand
         };
         (0..count).map(|_| deal_hand()).collect()
+    }
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Changes to the scenario")]
+pub struct Changes {
+    /// Connections that subscribe and read
+    #[arg(long)]
+    subscribers: Option<usize>,
+    /// Channels, to which messages go at random
+    #[arg(long)]
+    channels: Option<usize>,
+    /// Channels that each subscriber holds
+    #[arg(long)]
+    held: Option<usize>,
+    /// Subscribe to a pattern for each channel
+    #[arg(long)]
+    patterns: bool,
+    /// Connections that publish
+    #[arg(long)]
+    publishers: Option<usize>,
+    /// Messages in a publisher's batch
+    #[arg(long)]
+    pipeline: Option<usize>,
+    /// Size of a message, at least 16, or 32 for the web
+    #[arg(long, value_name = "BYTES")]
+    payload: Option<usize>,
+    /// Messages that may be published but not yet received
+    #[arg(long)]
+    window: Option<usize>,
+    /// Publish this many messages a second, without waiting for replies
+    #[arg(long)]
+    rate: Option<u64>,
+    /// The version of RESP that subscribers speak
+    #[arg(long)]
+    resp: Option<Resp>,
+    /// Subscription changes a second, on further connections
+    #[arg(long)]
+    churn: Option<u64>,
+    /// Further subscribers that never read
+    #[arg(long)]
+    stuck: Option<usize>,
+    /// How subscribers get their messages
+    #[arg(long)]
+    via: Option<Via>,
+}
+
+impl Changes {
+    /// The workload of `SCENARIO[@RATE]` with these changes.
+    pub fn apply(&self, scenario: &str) -> Result<Workload> {
+        let base = Workload::named(scenario)?;
+        let workload = Workload {
+            subscribers: self.subscribers.unwrap_or(base.subscribers),
+            channels: self.channels.unwrap_or(base.channels),
+            held: self.held.unwrap_or(base.held),
+            patterns: self.patterns || base.patterns,
+            publishers: self.publishers.unwrap_or(base.publishers),
+            pipeline: self.pipeline.unwrap_or(base.pipeline),
+            payload_bytes: self.payload.unwrap_or(base.payload_bytes),
+            window: self.window.unwrap_or(base.window),
+            rate: self.rate.or(base.rate),
+            resp: self.resp.unwrap_or(base.resp),
+            churn: self.churn.unwrap_or(base.churn),
+            stuck: self.stuck.unwrap_or(base.stuck),
+            via: self.via.unwrap_or(base.via),
+        };
+        workload.validate()?;
+        Ok(workload)
     }
 }
 

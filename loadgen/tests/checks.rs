@@ -96,6 +96,13 @@ fn stray_bytes_and_closed_subscribers_are_caught() {
 }
 
 #[test]
+fn publishers_go_to_their_own_address() {
+    // Two mocks share nothing, so every message that was published to the other one is lost.
+    let flags = format!("--publish-address {}", mock(Fault::None, PARSED).start());
+    assert_eq!(faults(mock(Fault::Drop, PARSED), &flags), json!({ "lost": 3 * MESSAGES }));
+}
+
+#[test]
 fn a_refusal_is_shown_as_text() {
     assert!(drive(mock(Fault::RefusePublish, PARSED), "", 2).stderr.contains(r"-NOPERM not \x1b here"));
     assert!(drive(mock(Fault::None, PARSED), "--password wrong", 2).stderr.contains("WRONGPASS"));
@@ -107,6 +114,9 @@ fn impossible_workloads_are_refused() {
         ("nowhere", "there is no scenario"),
         ("pair@0", "at least 1"),
         ("--payload 15", "--payload must be"),
+        ("--via events --payload 31", "--payload must be 32"),
+        ("rooms --via xread", "holds one channel"),
+        ("--via websocket --resp 3", "need --via subscribe"),
         ("--held 2", "--held must be"),
         ("--window 1", "--window must be"),
         ("--timeout 0", "more than zero"),

@@ -52,6 +52,49 @@ fn diff(old: &Value, new: &Value, flags: &str, code: i32) -> Finished {
     finish(command(&format!("diff old new {flags}")).current_dir(&directory), code)
 }
 
+/// The words of the report, each after one space.
+fn report(results: &Value) -> String {
+    let directory = tempfile::tempdir().unwrap();
+    std::fs::write(directory.path().join("results.json"), results.to_string()).unwrap();
+    let stdout = finish(command("report results.json").current_dir(&directory), 0).stdout;
+    stdout.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn the_open_loop_credits_what_was_delivered_and_no_step_above_a_failed_one() {
+    let step = |delivered: f64, p99_us: f64, lost: u64| {
+        let mut fanwire = entry("deliveries_per_second", delivered);
+        fanwire["metrics"]["p99_us"] = entry("p99_us", p99_us)["metrics"]["p99_us"].take();
+        fanwire["faults"]["lost"] = json!(lost);
+        json!({ "name": "rate", "group": "rate", "workload": null, "headline": [], "servers": { "fanwire": fanwire } })
+    };
+    let mut results = results(1.0, 1.0, 1.0);
+    results["cases"] = json!([
+        step(0.9e6, 9e3, 0),
+        step(2e6, 60e3, 0),
+        step(3e6, 9e3, 0),
+        step(4e6, 9e3, 1),
+        step(5e6, 9e3, 0)
+    ]);
+    let words = report(&results);
+    assert!(words.contains("at any latency fanwire 900k 3.00M"), "{words}");
+}
+
+#[test]
+fn two_workers_are_held_against_one_and_a_busy_machine_is_named() {
+    let mut results = results(4e6, 1e6, 1.0);
+    results["cases"][0]["name"] = json!("direct");
+    results["cases"][0]["servers"]["fanwire:2"] = entry("deliveries_per_second", 3e6);
+    let mut two = results["servers"][0].clone();
+    two["name"] = json!("fanwire:2");
+    two["threads"] = json!(2);
+    results["servers"].as_array_mut().unwrap().push(two);
+    results["settings"]["foreign_load"] = json!(0.7);
+    let words = report(&results);
+    assert!(words.contains("direct deliveries/s two workers over one ≥ 0.80× 0.75× MISSED"), "{words}");
+    assert!(words.contains("The machine was busy"), "{words}");
+}
+
 #[test]
 fn targets_are_held_against_the_best_peer_with_as_many_threads() {
     let directory = tempfile::tempdir().unwrap();
@@ -60,7 +103,7 @@ fn targets_are_held_against_the_best_peer_with_as_many_threads() {
     let words = stdout.split_whitespace().collect::<Vec<_>>().join(" ");
     for row in [
         "broadcast deliveries/s best peer (redis) ≥ 10.0× 12.0× met",
-        "broadcast deliveries/s wire ≥ 0.85× - no baseline",
+        "broadcast deliveries/s wire ≥ 0.90× - no baseline",
         "pair p50 best peer (nats) ≤ 1.05× 1.10× MISSED",
     ] {
         assert!(words.contains(row), "{stdout}");

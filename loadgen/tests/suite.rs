@@ -5,6 +5,7 @@ mod support;
 use std::fs;
 use std::path::Path;
 
+use fanwire_test_support::peers::tool;
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
 use serde_json::{Value, json};
 use support::{command, finish};
@@ -31,7 +32,7 @@ fn every_scenario_runs_clean_on_the_built_in_fanwire() {
 #[test]
 fn compare_writes_results_a_log_and_a_report() {
     let directory = tempfile::tempdir().unwrap();
-    let cases = "large,pair,broadcast+churn,publish+suffixes,rate/100,fanout/10,payload/16";
+    let cases = "large,pair,broadcast+churn,publish+suffixes,rate/100,fanout/10,payload/16,load/100";
     let arguments =
         format!("compare --servers fanwire,wire --workers 2 --only {cases} --rounds 2 --output . {BRIEF}");
     let stdout = finish(command(&arguments).current_dir(&directory), 0).stdout;
@@ -57,9 +58,10 @@ fn compare_writes_results_a_log_and_a_report() {
     assert_eq!(rounds.count(), 2);
 
     let report = fs::read_to_string(directory.path().join("report.md")).unwrap();
-    for plot in ["scenarios.svg", "rate.svg", "fanout.svg", "payload.svg"] {
+    for plot in ["scenarios.svg", "rate.svg", "fanout.svg", "payload.svg", "cpu.svg"] {
         assert!(report.contains(&format!("({plot})")), "{report}");
-        assert!(fs::read_to_string(directory.path().join(plot)).unwrap().contains("fanwire:2"));
+        let svg = fs::read_to_string(directory.path().join(plot)).unwrap();
+        assert!(svg.contains("fanwire:2 has 2 workers") && svg.contains("1 channel"), "{plot}");
     }
 }
 
@@ -76,6 +78,73 @@ fn compare_sets_up_tls_and_a_limited_user() {
     }
 }
 
+/// Runs `compare` briefly in `directory`, and returns its results.
+fn compare(directory: &Path, arguments: &str) -> Value {
+    let mut compare = command(&format!("compare {arguments} --quick --output . {BRIEF}"));
+    finish(compare.current_dir(directory), 0);
+    read_json(&directory.join("results.json"))
+}
+
+#[track_caller]
+fn median(results: &Value, case: usize, server: &str, metric: &str) -> f64 {
+    let entry = &results["cases"][case]["servers"][server];
+    entry["metrics"][metric]["median"].as_f64().unwrap_or_else(|| panic!("{server}: no {metric} in {entry}"))
+}
+
+#[test]
+fn compare_runs_a_shape_and_rate_of_the_users() {
+    let directory = tempfile::tempdir().unwrap();
+    let results = compare(directory.path(), "rooms@300 --subscribers 30 --payload 200 --servers fanwire");
+    let [case] = &results["cases"].as_array().unwrap()[..] else { panic!("{results}") };
+    let shape =
+        ["subscribers", "channels", "payload_bytes", "rate"].map(|field| case["workload"][field].clone());
+    assert_eq!(shape, [30, 100, 200, 300].map(Value::from));
+    assert!(median(&results, 0, "fanwire", "p99_us") > 0.0);
+}
+
+#[test]
+fn a_second_run_moves_the_first_aside_with_its_plots() {
+    let directory = tempfile::tempdir().unwrap();
+    let earlier = directory.path().join("earlier-1");
+    compare(directory.path(), "--servers fanwire --only pair");
+    compare(directory.path(), "--servers fanwire --only fanout/1");
+    assert_eq!(read_json(&earlier.join("results.json"))["cases"][0]["name"], "pair");
+    assert!(earlier.join("scenarios.svg").exists() && !directory.path().join("scenarios.svg").exists());
+}
+
+#[test]
+fn a_baseline_runs_beside_fanwire_and_is_no_peer() {
+    use std::os::unix::fs::PermissionsExt;
+    let directory = tempfile::tempdir().unwrap();
+    let older = directory.path().join("older");
+    let script = format!("#!/bin/sh\nexec {} serve-fanwire \"$@\"\n", env!("CARGO_BIN_EXE_fanwire-loadgen"));
+    fs::write(&older, script).unwrap();
+    fs::set_permissions(&older, fs::Permissions::from_mode(0o755)).unwrap();
+    let results =
+        compare(directory.path(), "--servers fanwire --baseline-bin ./older --only pair --rounds 2");
+    assert!(median(&results, 0, "baseline", "p50_us") > 0.0);
+    let report = fs::read_to_string(directory.path().join("report.md")).unwrap();
+    assert!(report.contains("Against the baseline") && report.contains(" of 2"), "{report}");
+    assert!(!report.contains("best peer (baseline)"), "{report}");
+}
+
+#[test]
+#[ignore = "needs Redis, Valkey, Bun and Nchan: run scripts/test"]
+fn each_peer_is_set_up_for_streams_or_the_web() {
+    let programs =
+        [("redis", "redis-server"), ("valkey", "valkey-server"), ("bun", "bun"), ("nchan", "nginx")];
+    let flag = |(name, program)| format!("--{name}-bin {}", tool(&format!("bin/{program}")).display());
+    let flags = programs.map(flag).join(" ");
+    for (via, servers) in [("xread", "redis,valkey"), ("websocket", "bun,nchan"), ("events", "nchan")] {
+        let directory = tempfile::tempdir().unwrap();
+        let results =
+            compare(directory.path(), &format!("--via {via} --subscribers 20 --servers {servers} {flags}"));
+        for server in servers.split(',') {
+            assert!(median(&results, 0, server, "deliveries_per_second") > 0.0);
+        }
+    }
+}
+
 #[test]
 fn a_missing_peer_comes_with_advice() {
     let stderr = finish(command("compare --servers valkey").env("PATH", ""), 2).stderr;
@@ -84,15 +153,24 @@ fn a_missing_peer_comes_with_advice() {
 
 #[cfg(target_os = "linux")]
 #[test]
-fn a_soak_reports_its_samples() {
-    let output = command("soak --duration 3s --rate 100 --json --no-pin").output().unwrap();
+fn a_soak_reports_its_samples_neighbours_and_bystanders() {
+    let output = command("soak --duration 3s --rate 100 --timeout 60s --json --no-pin").output().unwrap();
     let document: Value = serde_json::from_slice(&output.stdout).unwrap();
     // Three seconds on a busy machine cannot show flatness, so the verdict is only held to its reasons.
     assert_eq!(output.status.success(), document["failures"] == json!([]));
     assert!(document["result"]["faults"].as_object().unwrap().values().all(|count| count == 0), "{document}");
     assert!(document["result"]["deliveries"].as_u64().unwrap() > 0);
     assert!(document["samples"][0]["descriptors"].as_u64().unwrap() > 0);
-    assert!(document["after"]["descriptors"].as_u64() <= document["before"]["descriptors"].as_u64());
+    let number = |path: &str| document.pointer(path).and_then(Value::as_f64).expect(path);
+    assert!(number("/after/descriptors") <= number("/before/descriptors"));
+    for neighbour in ["resets", "one-shots", "storms", "patterns", "backlogs"] {
+        assert!(number(&format!("/neighbours/{neighbour}/count")) > 0.0, "{neighbour}");
+    }
+    for request in ["ping", "subscribe", "publish"] {
+        assert!(number(&format!("/bystander_worst_us/{request}")) > 0.0, "{request}");
+    }
+    assert_eq!(number("/memory/cap_bytes"), f64::from(64 << 20));
+    assert!(number("/memory/peak_rss_bytes") > number("/before/rss_bytes"));
 }
 
 #[cfg(target_os = "linux")]
@@ -102,7 +180,7 @@ fn ctrl_c_leaves_no_server_and_no_files() {
     use std::io::{BufRead, BufReader};
 
     let directory = tempfile::tempdir().unwrap();
-    let mut soak = command("soak --duration 60s --rate 10 --no-pin");
+    let mut soak = command("soak --duration 60s --rate 10 --neighbours resets --no-pin");
     let mut loadgen =
         soak.env("TMPDIR", directory.path()).stderr(std::process::Stdio::piped()).spawn().unwrap();
     let mut progress = BufReader::new(loadgen.stderr.take().unwrap()).lines();

@@ -1,7 +1,7 @@
 //! A socket, plain or TLS, that works blocking or not.
 
 use std::io::{self, BufRead, ErrorKind, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::sync::Arc;
@@ -13,11 +13,17 @@ use mio::{Interest, Registry, Token};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
+use socket2::{Domain, Socket, Type};
+
+use super::Endpoint;
 
 /// Bytes copied by one read: few enough to be in cache when they are parsed.
-const READ_BYTES: usize = 256 << 10;
+pub const READ_BYTES: usize = 256 << 10;
 /// Bytes discarded by one read. Their pages are never touched.
-const DISCARD_BYTES: usize = 8 << 20;
+pub const DISCARD_BYTES: usize = 8 << 20;
+const NARROW_BUFFER_BYTES: usize = 16 << 10;
+/// The server's kernel sizes its send buffer by the segment: megabytes, with those of loopback.
+const NARROW_SEGMENT_BYTES: u32 = 1_200;
 
 /// A thread's buffer for reading.
 pub struct Scratch(Vec<u8>);
@@ -25,6 +31,12 @@ pub struct Scratch(Vec<u8>);
 impl Default for Scratch {
     fn default() -> Self {
         Self(vec![0; DISCARD_BYTES])
+    }
+}
+
+impl Scratch {
+    pub fn first(&mut self, length: usize) -> &mut [u8] {
+        &mut self.0[..length]
     }
 }
 
@@ -60,14 +72,21 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Connects in blocking mode, in which reads and writes give up after `patience`.
-    pub fn open(address: SocketAddr, tls: Option<&Tls>, patience: Duration) -> io::Result<Self> {
-        let mut socket = TcpStream::connect_timeout(&address, patience)?;
+    /// Connects in blocking mode, in which reads and writes give up after the endpoint's patience.
+    pub fn open(endpoint: &Endpoint) -> io::Result<Self> {
+        let &Endpoint { address, patience, .. } = endpoint;
+        let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
+        if endpoint.narrow {
+            socket.set_recv_buffer_size(NARROW_BUFFER_BYTES)?;
+            socket.set_tcp_mss(NARROW_SEGMENT_BYTES)?;
+        }
+        // Closing with a reset leaves no TIME_WAIT, which would use up the ports within a few runs.
+        socket.set_linger(Some(Duration::ZERO))?;
+        socket.connect_timeout(&address.into(), patience)?;
+        let mut socket = TcpStream::from(socket);
         socket.set_nodelay(true)?;
         socket.set_read_timeout(Some(patience))?;
         socket.set_write_timeout(Some(patience))?;
-        // Closing with a reset leaves no TIME_WAIT, which would use up the ports within a few runs.
-        rustix::net::sockopt::set_socket_linger(&socket, Some(Duration::ZERO))?;
         let mut handshake = |tls: &Tls| -> io::Result<_> {
             let mut state = ClientConnection::new(tls.config.clone(), tls.server_name.clone())
                 .map_err(io::Error::other)?;
@@ -77,7 +96,7 @@ impl Connection {
             }
             Ok(Box::new(state))
         };
-        let tls = tls.map(&mut handshake).transpose()?;
+        let tls = endpoint.tls.as_ref().map(&mut handshake).transpose()?;
         Ok(Self { socket, tls, outgoing: Vec::new(), outgoing_sent: 0 })
     }
 
@@ -166,20 +185,28 @@ impl Connection {
         Ok(())
     }
 
-    /// Like [`Self::receive`], but only adds to `total`. Linux drops plain bytes without copying them.
+    /// Like [`Self::receive`], but only adds to `total`.
     pub fn discard(&mut self, scratch: &mut Scratch, total: &mut u64) -> io::Result<()> {
-        #[cfg(target_os = "linux")]
-        if self.tls.is_none() {
-            use rustix::net::{RecvFlags, recv};
-            loop {
-                let count = settle(|| Ok(recv(&self.socket, &mut scratch.0[..], RecvFlags::TRUNC)?.1))?;
-                *total += count as u64;
-                if count < DISCARD_BYTES {
-                    return Ok(());
-                }
+        if self.tls.is_some() {
+            return self.receive(scratch, |bytes| *total += bytes.len() as u64);
+        }
+        loop {
+            let count = self.discard_once(&mut scratch.0)?;
+            *total += count as u64;
+            if count < DISCARD_BYTES {
+                return Ok(());
             }
         }
-        self.receive(scratch, |bytes| *total += bytes.len() as u64)
+    }
+
+    /// Drops at most as many plain bytes as `buffer` would hold. Linux does so without copying them.
+    pub fn discard_once(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        assert!(self.tls.is_none(), "TLS records cannot be skipped");
+        #[cfg(target_os = "linux")]
+        let flags = rustix::net::RecvFlags::TRUNC;
+        #[cfg(not(target_os = "linux"))]
+        let flags = rustix::net::RecvFlags::empty();
+        settle(|| Ok(rustix::net::recv(&self.socket, &mut *buffer, flags)?.1))
     }
 }
 

@@ -1,85 +1,21 @@
-//! Blocking requests, for setting a connection up before it is measured.
-
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::time::Duration;
+//! Blocking requests, for set-up and for the clients beside a run.
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Connection, Dialect, Tls, command};
+use super::{Connection, Dialect, command};
 
 /// Requests written before their replies are read: few enough for the socket buffers.
 const PIPELINE_REQUESTS: usize = 1_000;
 /// No reply in a set-up is long, so a longer one comes from something that is not a broker.
 const REPLY_BYTES_MAX: usize = 1 << 20;
 
-pub fn resolve(address: &str) -> Result<SocketAddr> {
-    let context = || format!("cannot resolve {address:?} as HOST:PORT");
-    address.to_socket_addrs().with_context(context)?.next().with_context(context)
-}
+/// An error reply.
+#[derive(Debug)]
+pub struct Refusal(String);
 
-/// A server, and how to get in.
-#[derive(Clone)]
-pub struct Endpoint {
-    pub address: SocketAddr,
-    /// Where publishers connect instead, when `address` is a relay.
-    pub publish_address: Option<SocketAddr>,
-    pub nats: bool,
-    pub user: Option<String>,
-    pub password: Option<String>,
-    pub tls: Option<Tls>,
-    /// How long the server may make no progress.
-    pub patience: Duration,
-}
-
-impl Endpoint {
-    pub const PATIENCE: Duration = Duration::from_secs(10);
-
-    pub fn new(address: SocketAddr, nats: bool) -> Self {
-        Self {
-            address,
-            publish_address: None,
-            nats,
-            user: None,
-            password: None,
-            tls: None,
-            patience: Self::PATIENCE,
-        }
-    }
-
-    pub fn dialect(&self) -> Dialect {
-        if self.nats { Dialect::Nats } else { Dialect::Resp2 }
-    }
-
-    pub fn connect(&self) -> Result<Session> {
-        self.connect_as(self.dialect())
-    }
-
-    /// Connects and sends the greeting, whose replies wait for [`Session::settle`].
-    pub fn connect_as(&self, dialect: Dialect) -> Result<Session> {
-        let connection = Connection::open(self.address, self.tls.as_ref(), self.patience)
-            .with_context(|| format!("cannot connect to {}", self.address))?;
-        let mut session = Session { connection, dialect, inbox: Vec::new(), position: 0, unanswered: 0 };
-        if dialect == Dialect::Nats {
-            // Protocol 0 asks the server to send no INFO but the first.
-            let mut options = serde_json::json!({ "verbose": false, "protocol": 0 });
-            match (&self.user, &self.password) {
-                (Some(user), Some(password)) => {
-                    options["user"] = user.as_str().into();
-                    options["pass"] = password.as_str().into();
-                }
-                (None, Some(token)) => options["auth_token"] = token.as_str().into(),
-                (_, None) => {}
-            }
-            session.request_all([format!("CONNECT {options}\r\n").into_bytes()])?;
-            return Ok(session);
-        }
-        let auth = self.password.as_ref().map(|password| match &self.user {
-            Some(user) => command(&[b"AUTH", user.as_bytes(), password.as_bytes()]),
-            None => command(&[b"AUTH", password.as_bytes()]),
-        });
-        let hello = (dialect == Dialect::Resp3).then(|| command(&[b"HELLO", b"3"]));
-        session.request_all(auth.into_iter().chain(hello))?;
-        Ok(session)
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "the server answered {:?}", self.0)
     }
 }
 
@@ -92,6 +28,10 @@ pub struct Session {
 }
 
 impl Session {
+    pub fn new(connection: Connection, dialect: Dialect) -> Self {
+        Self { connection, dialect, inbox: Vec::new(), position: 0, unanswered: 0 }
+    }
+
     /// Sends requests that have one reply each in RESP and none in NATS, where a ping follows them.
     /// The last replies wait for [`Self::settle`], so that many connections can be set up at once.
     pub fn request_all(&mut self, requests: impl IntoIterator<Item = Vec<u8>>) -> Result<()> {
@@ -117,18 +57,47 @@ impl Session {
         while self.unanswered > 0 {
             match self.dialect {
                 Dialect::Nats => while self.nats_line()? != "PONG" {},
-                _ => drop(self.resp_reply()?),
+                _ => self.resp_reply(|_| {})?,
             }
             self.unanswered -= 1;
         }
         Ok(())
     }
 
+    /// Sends a RESP command, and leaves its replies to [`Self::reply`].
+    pub fn ask(&mut self, arguments: &[impl AsRef<[u8]>]) -> Result<()> {
+        self.settle()?;
+        self.send(&command(&arguments.iter().map(AsRef::as_ref).collect::<Vec<_>>()))
+    }
+
+    /// Reads a RESP reply, and returns the last string or number in it.
+    pub fn reply(&mut self) -> Result<String> {
+        let mut last = Vec::new();
+        self.resp_reply(|value| value.clone_into(&mut last))?;
+        Ok(String::from_utf8_lossy(&last).into_owned())
+    }
+
     /// Runs a RESP command, and returns the last string or number in its reply.
     pub fn call(&mut self, arguments: &[&str]) -> Result<String> {
-        self.settle()?;
-        self.send(&command(&arguments.iter().map(|argument| argument.as_bytes()).collect::<Vec<_>>()))?;
-        self.resp_reply()
+        self.ask(arguments)?;
+        self.reply()
+    }
+
+    /// The id of a stream's newest entry, or the id before all entries.
+    pub fn newest_id(&mut self, stream: &str) -> Result<String> {
+        self.ask(&["XREVRANGE", stream, "+", "-", "COUNT", "1"])?;
+        let mut id = None;
+        self.resp_reply(|value| {
+            id.get_or_insert_with(|| String::from_utf8_lossy(value).into_owned());
+        })?;
+        Ok(id.unwrap_or_else(|| "0-0".to_owned()))
+    }
+
+    /// The first of these fields that INFO has.
+    pub fn info(&mut self, fields: &[&str]) -> Result<Option<String>> {
+        let info = self.call(&["INFO"])?;
+        let value = |field| info.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+        Ok(fields.iter().copied().find_map(value).map(str::to_owned))
     }
 
     /// The version that the server gives for itself. Must be the first use of a session.
@@ -138,12 +107,7 @@ impl Session {
             let info: serde_json::Value = serde_json::from_str(line.trim_start_matches("INFO "))?;
             return Ok(info["version"].as_str().context("no version in INFO")?.to_owned());
         }
-        let info = self.call(&["INFO", "server"])?;
-        ["fanwire_version:", "valkey_version:", "redis_version:"]
-            .iter()
-            .find_map(|field| info.lines().find_map(|line| line.strip_prefix(field)))
-            .map(str::to_owned)
-            .context("no version in INFO")
+        self.info(&["fanwire_version", "valkey_version", "redis_version"])?.context("no version in INFO")
     }
 
     /// Settles, and gives the connection up at a frame boundary.
@@ -157,40 +121,44 @@ impl Session {
         Ok(self.connection)
     }
 
-    fn send(&mut self, bytes: &[u8]) -> Result<()> {
+    /// Sends bytes whose replies the caller reads.
+    pub fn send(&mut self, bytes: &[u8]) -> Result<()> {
         self.connection.send(bytes)?;
         ensure!(!self.connection.has_unsent(), "the server stopped reading");
         Ok(())
     }
 
     fn nats_line(&mut self) -> Result<String> {
-        let line = self.line()?;
-        ensure!(!line.starts_with("-ERR"), "the server answered {line:?}");
+        let line = String::from_utf8_lossy(self.line()?).into_owned();
+        ensure!(!line.starts_with("-ERR"), Refusal(line));
         if line == "PING" {
             self.send(Dialect::NATS_PONG)?;
         }
         Ok(line)
     }
 
-    fn resp_reply(&mut self) -> Result<String> {
-        let (mut values_left, mut last) = (1usize, String::new());
+    /// Hands each string and number of a reply to `visit`.
+    fn resp_reply(&mut self, mut visit: impl FnMut(&[u8])) -> Result<()> {
+        let mut values_left = 1usize;
         while values_left > 0 {
             values_left -= 1;
             let line = self.line()?;
-            let (kind, rest) = line.split_at_checked(1).unwrap_or_default();
-            match (kind, rest.parse::<u32>().map(|length| length as usize)) {
-                ("*" | ">" | "~", Ok(length)) => values_left += length,
-                ("%", Ok(length)) => values_left += 2 * length,
-                ("$" | "=", Ok(length)) => last = self.take(length)?,
-                ("+" | ":" | "_" | "$" | "*" | "," | "#", _) => last = rest.to_owned(),
-                _ if line.starts_with("INFO {") => bail!("this is a NATS server; pass --nats"),
-                _ => bail!("the server answered {line:?}"),
+            let (&kind, rest) = line.split_first().unwrap_or((&0, &[]));
+            let length = str::from_utf8(rest).ok().and_then(|digits| digits.parse::<u32>().ok());
+            match (kind, length.map(|length| length as usize)) {
+                (b'*' | b'>' | b'~', Some(length)) => values_left += length,
+                (b'%', Some(length)) => values_left += 2 * length,
+                (b'$' | b'=', Some(length)) => visit(self.take(length)?),
+                (b'+' | b':' | b'_' | b'$' | b'*' | b',' | b'#', _) => visit(rest),
+                (b'-', _) => bail!(Refusal(String::from_utf8_lossy(line).into_owned())),
+                _ if line.starts_with(b"INFO {") => bail!("this is a NATS server; pass --nats"),
+                _ => bail!("the server answered {:?}", String::from_utf8_lossy(line)),
             }
         }
-        Ok(last)
+        Ok(())
     }
 
-    fn line(&mut self) -> Result<String> {
+    fn line(&mut self) -> Result<&[u8]> {
         loop {
             match memchr::memchr(b'\n', &self.inbox[self.position..]) {
                 Some(0) => bail!("the server sent a line with no carriage return"),
@@ -201,13 +169,13 @@ impl Session {
     }
 
     /// Takes `length` bytes and the line ending after them.
-    fn take(&mut self, length: usize) -> Result<String> {
+    fn take(&mut self, length: usize) -> Result<&[u8]> {
         while self.inbox.len() - self.position < length + 2 {
             self.fill()?;
         }
-        let text = String::from_utf8_lossy(&self.inbox[self.position..][..length]).into_owned();
+        let start = self.position;
         self.position += length + 2;
-        Ok(text)
+        Ok(&self.inbox[start..][..length])
     }
 
     fn fill(&mut self) -> Result<()> {

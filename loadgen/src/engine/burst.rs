@@ -115,7 +115,9 @@ impl Driver<'_> {
                     }
                 }
             }
-            reader.turn(timeout, |event, scratch| publishers.handle(event, scratch))?;
+            if reader.turn(timeout)?.publishers_due {
+                publishers.serve(Duration::ZERO)?;
+            }
         }
     }
 }

@@ -84,6 +84,12 @@ impl Checker {
         true
     }
 
+    /// Takes all messages up to this one as seen. Only for one channel and one publisher.
+    pub fn skip_to(&mut self, stamp: Stamp) {
+        assert_eq!(self.next.len(), 1, "several streams cannot be skipped by one stamp");
+        self.next[0] = self.next[0].max(stamp.sequence + 1);
+    }
+
     #[cold]
     fn fill_gap(&mut self, stream: usize, sequence: u64) -> bool {
         let Some((&(_, start), &end)) = self.gaps.range((stream, 0)..=(stream, sequence)).next_back() else {

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use crate::client::Dialect;
-use crate::workload::Workload;
+use super::sender::Sender;
+use crate::client::{Dialect, command, web};
+use crate::kind::Kind;
+use crate::workload::{Via, Workload};
 
-pub const STAMP_BYTES: usize = 16;
 const DIGITS: usize = 5;
 const HOLE: &str = "#####";
 
@@ -29,6 +30,15 @@ pub fn subscription(dialect: Dialect, channel: u32, pattern: bool) -> Vec<u8> {
     dialect.subscribe(&name, &digits, pattern)
 }
 
+/// The path and query that subscribe to these channels on the web.
+pub fn web_subscription(channels: &[u32], pattern: bool) -> String {
+    let parameter = |&number: &u32| match pattern {
+        true => format!("pattern={}", pattern_name(&format!("{number:05}"))),
+        false => format!("channel={}", channel(number)),
+    };
+    format!("/subscribe?{}", channels.iter().map(parameter).collect::<Vec<_>>().join("&"))
+}
+
 /// The start of every payload.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Stamp {
@@ -39,34 +49,99 @@ pub struct Stamp {
     pub sequence: u64,
 }
 
+impl Stamp {
+    /// The last message to each channel, for subscribers that cannot ping. No publisher has this number.
+    pub const FAREWELL: Self = Self { scheduled_nanos: 0, publisher: u16::MAX, sequence: 0 };
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum StampForm {
+    Binary,
+    /// For the web, where a payload is text: a letter from `@` to `O` for each four bits.
+    Letters,
+}
+
+impl StampForm {
+    const LOW_BITS: u128 = u128::from_ne_bytes([0x0f; 16]);
+    const LETTER_BITS: u128 = u128::from_ne_bytes([b'@'; 16]);
+
+    pub fn of(workload: &Workload) -> Self {
+        if workload.via.is_web() { Self::Letters } else { Self::Binary }
+    }
+
+    pub fn bytes(self) -> usize {
+        if self == Self::Letters { 32 } else { 16 }
+    }
+
+    fn write(self, stamp: Stamp, out: &mut [u8]) {
+        let packed = u128::from(stamp.scheduled_nanos) << 64
+            | u128::from(stamp.sequence << 16 | u64::from(stamp.publisher));
+        let mut put = |offset: usize, word: u128| out[offset..][..16].copy_from_slice(&word.to_le_bytes());
+        match self {
+            Self::Binary => put(0, packed),
+            Self::Letters => {
+                put(0, packed & Self::LOW_BITS | Self::LETTER_BITS);
+                put(16, packed >> 4 & Self::LOW_BITS | Self::LETTER_BITS);
+            }
+        }
+    }
+
+    fn read(self, bytes: &[u8]) -> Option<Stamp> {
+        let word = |offset: usize| bytes[offset..].first_chunk().map(|&word| u128::from_le_bytes(word));
+        let half =
+            |offset| Some(word(offset)? ^ Self::LETTER_BITS).filter(|half| half & !Self::LOW_BITS == 0);
+        let packed = match self {
+            Self::Binary => word(0)?,
+            Self::Letters => half(0)? | half(16)? << 4,
+        };
+        Some(Stamp {
+            scheduled_nanos: (packed >> 64) as u64,
+            publisher: packed as u16,
+            sequence: packed as u64 >> 16,
+        })
+    }
+}
+
 pub struct Template {
     bytes: Vec<u8>,
+    /// Empty if the frame does not name its channel, which then reads as the first.
     digit_offsets: Vec<usize>,
     stamp_offset: usize,
+    stamp_form: StampForm,
     constant_parts: Vec<Range<usize>>,
 }
 
 impl Template {
-    pub fn publish(dialect: Dialect, workload: &Workload) -> Self {
-        Self::new(dialect.publish(&channel_name(HOLE), &filler(workload)), workload)
+    pub fn publish(sender: Sender, workload: &Workload) -> Self {
+        Self::new(workload, |payload| sender.request(&channel_name(HOLE), payload))
     }
 
-    pub fn delivery(dialect: Dialect, workload: &Workload) -> Self {
-        let pattern = workload.patterns.then(|| pattern_name(HOLE));
-        Self::new(
-            dialect.delivery(pattern.as_deref(), &channel_name(HOLE), HOLE, &filler(workload)),
-            workload,
-        )
+    /// A message as its subscriber receives it, or an entry of a stream from its field on.
+    pub fn delivery(kind: Kind, dialect: Dialect, workload: &Workload) -> Self {
+        let (channel, pattern) = (channel_name(HOLE), workload.patterns.then(|| pattern_name(HOLE)));
+        Self::new(workload, |payload| match workload.via {
+            Via::Subscribe => dialect.delivery(pattern.as_deref(), &channel, HOLE, payload),
+            Via::Xread => command(&[b"data", payload]),
+            via if kind.is_web_peer() => web::delivery(via, payload),
+            via => {
+                let pattern = pattern.map_or(String::new(), |pattern| format!(r#""pattern":"{pattern}","#));
+                let head = format!(r#"{{"type":"message","channel":"{channel}",{pattern}"data":""#);
+                web::delivery(via, &[head.as_bytes(), payload, br#""}"#].concat())
+            }
+        })
     }
 
-    fn new(bytes: Vec<u8>, workload: &Workload) -> Self {
-        let stamp_offset = bytes.len() - "\r\n".len() - workload.payload_bytes;
+    fn new(workload: &Workload, frame: impl FnOnce(&[u8]) -> Vec<u8>) -> Self {
+        let bytes = frame(&filler(workload));
+        let last_letter = bytes.iter().rposition(u8::is_ascii_lowercase).expect("a payload is letters");
+        let stamp_offset = last_letter + 1 - workload.payload_bytes;
+        let stamp_form = StampForm::of(workload);
         let digit_offsets: Vec<usize> = memchr::memmem::find_iter(&bytes[..stamp_offset], HOLE).collect();
         let starts = [0].into_iter().chain(digit_offsets.iter().map(|offset| offset + DIGITS));
         let ends = digit_offsets.iter().copied().chain([stamp_offset]);
         let mut constant_parts: Vec<_> = starts.zip(ends).map(|(start, end)| start..end).collect();
-        constant_parts.push(stamp_offset + STAMP_BYTES..bytes.len());
-        Self { bytes, digit_offsets, stamp_offset, constant_parts }
+        constant_parts.push(stamp_offset + stamp_form.bytes()..bytes.len());
+        Self { bytes, digit_offsets, stamp_offset, stamp_form, constant_parts }
     }
 
     pub fn frame_bytes(&self) -> usize {
@@ -81,30 +156,22 @@ impl Template {
         for &offset in &self.digit_offsets {
             frame[offset..][..DIGITS].copy_from_slice(&digits);
         }
-        let packed = u128::from(stamp.scheduled_nanos) << 64
-            | u128::from(stamp.sequence << 16 | u64::from(stamp.publisher));
-        frame[self.stamp_offset..][..STAMP_BYTES].copy_from_slice(&packed.to_le_bytes());
+        self.stamp_form.write(stamp, &mut frame[self.stamp_offset..]);
     }
 
     /// Reads the frame at the start of `bytes`, if it is whole and every byte outside the holes is right.
     pub fn read(&self, bytes: &[u8]) -> Option<(u32, Stamp)> {
         let frame = bytes.get(..self.bytes.len())?;
         let digits_at = |offset: usize| frame[offset..].first_chunk::<DIGITS>();
-        let digits = digits_at(self.digit_offsets[0])?;
+        let digits = self.digit_offsets.first().map_or(Some(b"00000"), |&offset| digits_at(offset))?;
         let intact = self.constant_parts.iter().all(|part| frame[part.clone()] == self.bytes[part.clone()])
             && digits.iter().all(u8::is_ascii_digit)
-            && self.digit_offsets[1..].iter().all(|&offset| digits_at(offset) == Some(digits));
+            && self.digit_offsets.iter().skip(1).all(|&offset| digits_at(offset) == Some(digits));
         if !intact {
             return None;
         }
         let channel = digits.iter().fold(0, |number, digit| number * 10 + u32::from(digit - b'0'));
-        let packed = u128::from_le_bytes(*frame[self.stamp_offset..].first_chunk()?);
-        let stamp = Stamp {
-            scheduled_nanos: (packed >> 64) as u64,
-            publisher: packed as u16,
-            sequence: packed as u64 >> 16,
-        };
-        Some((channel, stamp))
+        Some((channel, self.stamp_form.read(&frame[self.stamp_offset..])?))
     }
 }
 
@@ -120,9 +187,13 @@ mod tests {
     #[test]
     fn a_frame_reads_back_and_no_changed_byte_goes_unnoticed() {
         let stamp = Stamp { scheduled_nanos: u64::MAX - 1, publisher: 513, sequence: (1 << 48) - 2 };
-        for dialect in [Dialect::Resp2, Dialect::Resp3, Dialect::Nats] {
+        let subscribed =
+            [Dialect::Resp2, Dialect::Resp3, Dialect::Nats].map(|dialect| (dialect, Via::Subscribe));
+        let web = [Via::Websocket, Via::Events].map(|via| (Dialect::Resp2, via));
+        for (dialect, via) in subscribed.into_iter().chain(web) {
             for patterns in [false, true] {
-                let template = Template::delivery(dialect, &Workload { patterns, ..Workload::BROADCAST });
+                let workload = Workload { patterns, via, ..Workload::BROADCAST };
+                let template = Template::delivery(Kind::Fanwire, dialect, &workload);
                 let mut frame = Vec::new();
                 template.write(&mut frame, 90_042, stamp);
                 assert_eq!(template.read(&frame), Some((90_042, stamp)));

@@ -6,51 +6,54 @@
 //! share of the subscribers; further threads only read.
 
 mod alarm;
+mod audience;
 mod burst;
+mod carry;
 mod checker;
 mod churn;
+mod entries;
 mod frame;
 mod outcome;
 mod progress;
 mod publishers;
+mod pushed;
 mod reader;
+mod sender;
 mod subscriber;
+mod tally;
 
 use std::thread::{self, ScopedJoinHandle};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use hdrhistogram::Histogram;
 use mio::{Poll, Token, Waker};
 
 use self::alarm::Alarm;
+use self::audience::Audience;
+pub use self::audience::subscribe_all;
 pub use self::burst::Length;
 use self::burst::{Burst, Driver};
-use self::checker::Checker;
 pub use self::checker::Faults;
 use self::churn::Churn;
-pub use self::frame::{STAMP_BYTES, Template, channel, subscription};
+pub use self::frame::{StampForm, Template, channel, subscription, web_subscription};
 pub use self::outcome::{CLIENT_BUSY_MAX, Latency, Outcome};
 use self::progress::Progress;
 use self::publishers::Publishers;
 use self::reader::Reader;
-use self::subscriber::Subscriber;
-use crate::client::{Connection, Dialect, Endpoint};
+pub use self::sender::{STREAM_LENGTH, Sender};
+use crate::client::Endpoint;
 use crate::host::{self, Process};
-use crate::workload::{Resp, Workload};
+use crate::workload::{Via, Workload};
 
 /// The longest that a thread sleeps before it looks at the clock and the flags.
 const TICK: Duration = Duration::from_millis(50);
-const SAMPLE_EVERY: usize = 16;
-/// Up to this many deliveries a second, parsing all of them costs little beside receiving them.
-const PARSE_ALL_RATE_MAX: f64 = 2.5e6;
-/// Connections opened before their replies are awaited: fewer than any server's listen backlog.
-const CONNECT_BATCH: usize = 100;
 /// Every run deals the same channels and publishes in the same order.
 const SEED: u64 = 0x6661_6e77;
 const WAKER: Token = Token(usize::MAX - 1);
 const ALARM: Token = Token(usize::MAX - 2);
+const PUBLISHERS: Token = Token(usize::MAX - 3);
 
 /// Which subscribers are parsed, beyond having their bytes counted.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
@@ -74,46 +77,6 @@ pub fn empty_histogram() -> Histogram<u64> {
     Histogram::new_with_bounds(1, 3_600_000_000_000, 3).expect("an hour in nanoseconds is a valid bound")
 }
 
-/// Connects a subscriber for each hand of channels.
-pub fn subscribe_all(
-    endpoint: &Endpoint,
-    workload: &Workload,
-    hands: &[Vec<u32>],
-) -> Result<Vec<Connection>> {
-    let mut connections = Vec::with_capacity(hands.len());
-    for batch in hands.chunks(CONNECT_BATCH) {
-        let mut sessions = Vec::with_capacity(batch.len());
-        for hand in batch {
-            let dialect = dialect_of(endpoint, workload, connections.len() + sessions.len());
-            let mut session = endpoint.connect_as(dialect)?;
-            session
-                .request_all(hand.iter().map(|&channel| subscription(dialect, channel, workload.patterns)))?;
-            sessions.push(session);
-        }
-        for session in sessions {
-            let number = connections.len() + 1;
-            connections
-                .push(session.into_connection().with_context(|| format!("subscriber {number} failed"))?);
-        }
-    }
-    Ok(connections)
-}
-
-fn dialect_of(endpoint: &Endpoint, workload: &Workload, subscriber: usize) -> Dialect {
-    match workload.resp {
-        Resp::Three => Dialect::Resp3,
-        // Neighbours differ, and so do neighbours in the sample.
-        Resp::Mixed if (subscriber + subscriber / SAMPLE_EVERY) % 2 == 1 => Dialect::Resp3,
-        Resp::Two | Resp::Mixed => endpoint.dialect(),
-    }
-}
-
-fn parse_every(endpoint: &Endpoint, workload: &Workload, verify: Verify) -> usize {
-    let light = workload.rate.is_some_and(|rate| rate as f64 * workload.fan_out() <= PARSE_ALL_RATE_MAX);
-    // A NATS server puts pings among the messages, so there a byte count says nothing.
-    if endpoint.nats || verify == Verify::All || (verify == Verify::Auto && light) { 1 } else { SAMPLE_EVERY }
-}
-
 /// Runs `workload`. The CPU time of `servers` is charged to its deliveries.
 pub fn run(
     endpoint: &Endpoint,
@@ -121,8 +84,47 @@ pub fn run(
     options: Options,
     servers: &[Process],
 ) -> Result<Outcome> {
+    stage(endpoint, workload, options, |driver, threads| {
+        driver.reader.start()?;
+        if !options.warmup.is_zero() {
+            let burst = driver.burst(Length::Time(options.warmup))?;
+            if !burst.complete {
+                return Ok(Measured { burst, client_busy: 0.0, server_cpu: None });
+            }
+        }
+        measure(driver, options.length, threads, servers)
+    })
+}
+
+/// Publishes `messages` to streams, calls `before_reading`, and then has all readers fetch them at once.
+pub fn replay(
+    endpoint: &Endpoint,
+    workload: &Workload,
+    messages: u64,
+    servers: &[Process],
+    before_reading: impl FnOnce() -> Result<()>,
+) -> Result<Outcome> {
+    assert_eq!(workload.via, Via::Xread, "only a stream can be read later");
+    let length = Length::Messages(0);
+    let options = Options { warmup: Duration::ZERO, length, threads: 1, verify: Verify::All };
+    stage(endpoint, workload, options, |driver, threads| {
+        driver.publishers.publish_unread(messages, || driver.progress.now_nanos(), endpoint.patience)?;
+        before_reading()?;
+        driver.reader.start()?;
+        measure(driver, length, threads, servers)
+    })
+}
+
+/// Connects everybody, lets `script` drive them from this thread, and checks what each has received.
+fn stage(
+    endpoint: &Endpoint,
+    workload: &Workload,
+    options: Options,
+    script: impl FnOnce(&mut Driver, usize) -> Result<Measured>,
+) -> Result<Outcome> {
     workload.validate()?;
-    ensure!(!endpoint.nats || workload.resp == Resp::Two, "--resp does not apply to NATS");
+    let kind = endpoint.kind;
+    ensure!(workload.kinds().contains(&kind), "{} cannot serve this --resp or --via", kind.name());
     host::reserve_files(workload.subscribers + workload.stuck + workload.publishers)?;
 
     let mut random = fastrand::Rng::with_seed(SEED);
@@ -130,31 +132,18 @@ pub fn run(
     let mut fan_outs = vec![0; workload.channels];
     hands.iter().flatten().for_each(|&channel| fan_outs[channel as usize] += 1);
     let _stuck = subscribe_all(endpoint, workload, &workload.deal(workload.stuck, &mut random))?;
-    let connections = subscribe_all(endpoint, workload, &hands)?;
-
-    let templates = [endpoint.dialect(), Dialect::Resp3].map(|dialect| Template::delivery(dialect, workload));
-    let parse_every = parse_every(endpoint, workload, options.verify);
+    let audience = Audience::new(endpoint, workload, options.verify);
+    let mut subscribers = audience.connect(hands)?.into_iter();
     let threads = options.threads.clamp(1, workload.subscribers.max(1));
-    let mut subscribers =
-        connections.into_iter().zip(hands).enumerate().map(|(index, (connection, hand))| {
-            let dialect = dialect_of(endpoint, workload, index);
-            let checker =
-                (index % parse_every == 0).then(|| Checker::new(workload.held, workload.publishers));
-            Subscriber::new(
-                connection,
-                dialect,
-                &templates[usize::from(dialect == Dialect::Resp3)],
-                hand,
-                checker,
-            )
-        });
     let mut share = || subscribers.by_ref().take(workload.subscribers.div_ceil(threads)).collect();
 
     let poll = Poll::new()?;
     let progress = &Progress::new(Waker::new(poll.registry(), WAKER)?);
+    let publishers = Publishers::connect(endpoint, workload, fan_outs, random)?;
+    publishers.wake(poll.registry(), PUBLISHERS)?;
     let mut driver = Driver {
         alarm: Alarm::new(poll.registry(), ALARM)?,
-        publishers: Publishers::connect(endpoint, workload, fan_outs, random, poll.registry())?,
+        publishers,
         reader: Reader::new(poll, share(), progress)?,
         progress,
         rate: workload.rate,
@@ -162,21 +151,27 @@ pub fn run(
     };
     let mut readers: Vec<Reader> =
         (1..threads).map(|_| Reader::new(Poll::new()?, share(), progress)).collect::<Result<_, _>>()?;
+    readers.iter_mut().try_for_each(Reader::start)?;
     let churn = (workload.churn > 0).then(|| Churn::connect(endpoint, workload.churn)).transpose()?;
 
     let (measured, changes_per_second) = thread::scope(|scope| -> Result<_> {
         let reading: Vec<_> =
             readers.iter_mut().map(|reader| scope.spawn(|| reader.run_until_finished())).collect();
         let churning = churn.map(|churn| scope.spawn(|| churn.run(progress)));
-        let measured = measure(&mut driver, options, threads, servers);
+        let measured = script(&mut driver, threads);
         progress.finish();
         reading.into_iter().try_for_each(join)?;
         Ok((measured?, churning.map(join).transpose()?))
     })?;
 
     let published = driver.publishers.published_by_channel();
+    readers.push(driver.reader);
+    readers.iter_mut().for_each(Reader::start_closing);
+    if workload.via != Via::Subscribe {
+        driver.publishers.bid_farewell(endpoint.patience)?;
+    }
     let (mut faults, mut histogram) = (Faults::default(), empty_histogram());
-    for reader in readers.iter_mut().chain([&mut driver.reader]) {
+    for reader in &mut readers {
         faults += reader.close(&published, endpoint.patience)?;
         histogram.add(&reader.latency)?;
     }
@@ -191,9 +186,10 @@ pub fn run(
         unsent: burst.unsent,
         messages_per_second: burst.published as f64 / seconds,
         deliveries_per_second: burst.delivered as f64 / seconds,
+        bytes_per_second: audience.frame_bytes().map(|bytes| bytes as f64 * burst.delivered as f64 / seconds),
         latency_us: Latency::of(&histogram),
         faults,
-        parsed_subscribers: workload.subscribers.div_ceil(parse_every),
+        parsed_subscribers: audience.parsed_subscribers(),
         changes_per_second,
         client_threads: threads,
         client_busy,
@@ -212,16 +208,10 @@ struct Measured {
     server_cpu: Option<Duration>,
 }
 
-fn measure(driver: &mut Driver, options: Options, threads: usize, servers: &[Process]) -> Result<Measured> {
-    if !options.warmup.is_zero() {
-        let burst = driver.burst(Length::Time(options.warmup))?;
-        if !burst.complete {
-            return Ok(Measured { burst, client_busy: 0.0, server_cpu: None });
-        }
-    }
+fn measure(driver: &mut Driver, length: Length, threads: usize, servers: &[Process]) -> Result<Measured> {
     let (server_before, meter) = (Process::total_cpu(servers), host::BusyMeter::start());
     driver.progress.start_measuring();
-    let burst = driver.burst(options.length)?;
+    let burst = driver.burst(length)?;
     let server_cpu =
         Process::total_cpu(servers).zip(server_before).map(|(now, then)| now.saturating_sub(then));
     Ok(Measured { burst, client_busy: meter.busy(threads), server_cpu })

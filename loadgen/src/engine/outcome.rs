@@ -16,6 +16,8 @@ pub struct Outcome {
     pub unsent: u64,
     pub messages_per_second: f64,
     pub deliveries_per_second: f64,
+    /// Of the deliveries' frames. None for streams, whose entries vary in size.
+    pub bytes_per_second: Option<f64>,
     pub latency_us: Option<Latency>,
     pub faults: Faults,
     pub parsed_subscribers: usize,

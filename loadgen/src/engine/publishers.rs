@@ -1,17 +1,23 @@
 //! The publishers of a run, in a closed loop or on a schedule.
+//!
+//! They have a poll of their own. In one queue with a thousand subscribers their answers would wait, and
+//! the client would offer least load to the server that writes soonest.
 
 use std::collections::VecDeque;
+use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use mio::event::Event;
-use mio::{Interest, Registry, Token};
+use anyhow::{Context, Result, ensure};
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Poll, Registry, Token};
 
+use super::TICK;
 use super::frame::{Stamp, Template};
-use crate::client::{Connection, Dialect, Endpoint, Scratch};
+use super::sender::Sender;
+use crate::client::{Connection, Endpoint, Scratch};
 use crate::workload::Workload;
 
-/// Above every subscriber's token.
-const FIRST_TOKEN: usize = usize::MAX / 2;
 /// The most that a publisher which is behind its schedule encodes at once.
 const CATCH_UP_BYTES: usize = 256 << 10;
 const REPLY_BYTES_MAX: usize = 64 << 10;
@@ -25,7 +31,10 @@ struct Publisher {
 
 pub struct Publishers<'a> {
     workload: &'a Workload,
-    dialect: Dialect,
+    sender: Sender,
+    poll: Poll,
+    events: Events,
+    scratch: Scratch,
     template: Template,
     publishers: Vec<Publisher>,
     /// Publishers whose last batch has been answered, in the order of their turns.
@@ -46,24 +55,21 @@ impl<'a> Publishers<'a> {
         workload: &'a Workload,
         fan_outs: Vec<u32>,
         random: fastrand::Rng,
-        registry: &Registry,
     ) -> Result<Self> {
-        let endpoint =
-            Endpoint { address: endpoint.publish_address.unwrap_or(endpoint.address), ..endpoint.clone() };
+        let (sender, poll) = (Sender::of(endpoint.kind, workload.via), Poll::new()?);
         let connect = |index| -> Result<Publisher> {
-            let connection = endpoint.connect()?.into_connection()?;
-            connection.register(
-                registry,
-                Token(FIRST_TOKEN + index),
-                Interest::READABLE | Interest::WRITABLE,
-            )?;
+            let connection = sender.connect(endpoint)?;
+            connection.register(poll.registry(), Token(index), Interest::READABLE | Interest::WRITABLE)?;
             Ok(Publisher { connection, partial_reply: Vec::new(), unanswered: 0, latest_nanos: 0 })
         };
         Ok(Self {
             workload,
-            dialect: endpoint.dialect(),
-            template: Template::publish(endpoint.dialect(), workload),
+            sender,
+            template: Template::publish(sender, workload),
             publishers: (0..workload.publishers).map(connect).collect::<Result<_>>()?,
+            poll,
+            events: Events::with_capacity(workload.publishers),
+            scratch: Scratch::default(),
             idle: (0..workload.publishers).collect(),
             sequences: vec![0; workload.channels * workload.publishers],
             fan_outs,
@@ -73,6 +79,11 @@ impl<'a> Publishers<'a> {
             answers: 0,
             unanswered: 0,
         })
+    }
+
+    /// Makes another poll report `token` when [`Self::serve`] has something to do.
+    pub fn wake(&self, registry: &Registry, token: Token) -> std::io::Result<()> {
+        registry.register(&mut SourceFd(&self.poll.as_raw_fd()), token, Interest::READABLE)
     }
 
     pub fn published_by_channel(&self) -> Vec<u64> {
@@ -112,7 +123,7 @@ impl<'a> Publishers<'a> {
 
     fn send(&mut self, index: usize, times: impl Iterator<Item = u64>) -> Result<()> {
         let publisher = &mut self.publishers[index];
-        let mut count = 0;
+        let (mut count, mut answers_due) = (0, 0);
         publisher.connection.queue_with(|out| {
             for time in times {
                 let channel = self.random.u32(..self.workload.channels as u32);
@@ -128,52 +139,77 @@ impl<'a> Publishers<'a> {
                 self.deliveries_due += u64::from(self.fan_outs[channel as usize]);
                 count += 1;
             }
-            if self.dialect == Dialect::Nats {
-                out.extend_from_slice(Dialect::NATS_PING);
-            }
+            answers_due = self.sender.end_batch(out, count);
         })?;
-        let answers_due = if self.dialect == Dialect::Nats { 1 } else { count };
         publisher.unanswered += answers_due;
         self.unanswered += answers_due;
         self.published += count as u64;
         publisher.connection.flush().context("cannot publish")
     }
 
-    /// Handles an event if it is a publisher's.
-    pub fn handle(&mut self, event: &Event, scratch: &mut Scratch) -> Result<()> {
-        let index = event.token().0.wrapping_sub(FIRST_TOKEN);
-        let Some(publisher) = self.publishers.get_mut(index) else { return Ok(()) };
-        if event.is_readable() {
-            let received =
-                publisher.connection.receive(scratch, |bytes| publisher.partial_reply.extend(bytes));
-            let answers = publisher.take_answers()?;
-            received.context("a publisher lost its connection")?;
-            ensure!(answers <= publisher.unanswered, "the server answered a publish twice");
-            publisher.unanswered -= answers;
-            self.unanswered -= answers;
-            self.answers += answers as u64;
-            if answers > 0 && publisher.unanswered == 0 && self.workload.rate.is_none() {
-                self.idle.push_back(index);
-            }
+    /// Publishes [`Stamp::FAREWELL`] to each channel in order, and waits for the answers.
+    pub fn bid_farewell(&mut self, patience: Duration) -> Result<()> {
+        let (publisher, channels) = (&mut self.publishers[0], self.workload.channels);
+        publisher.connection.queue_with(|out| {
+            (0..channels as u32).for_each(|channel| self.template.write(out, channel, Stamp::FAREWELL));
+        })?;
+        publisher.connection.flush().context("cannot publish")?;
+        publisher.unanswered += channels;
+        self.unanswered += channels;
+        self.await_answers(patience)
+    }
+
+    /// Publishes `count` messages in full batches, whether or not anybody receives them.
+    pub fn publish_unread(&mut self, count: u64, now: impl Fn() -> u64, patience: Duration) -> Result<()> {
+        let end = self.published + count;
+        while self.published < end {
+            self.fill_window(u64::MAX, end - self.published, &now)?;
+            self.await_answers(patience)?;
         }
-        ensure!(!event.is_read_closed(), "the server closed a publisher's connection");
-        publisher.connection.flush().context("cannot publish")
+        Ok(())
+    }
+
+    fn await_answers(&mut self, patience: Duration) -> Result<()> {
+        let deadline = Instant::now() + patience;
+        while self.unanswered > 0 {
+            ensure!(Instant::now() < deadline, "the server stopped answering publishers");
+            self.serve(TICK)?;
+        }
+        Ok(())
+    }
+
+    /// Reads every answer that has come, and writes what was waiting for room.
+    pub fn serve(&mut self, timeout: Duration) -> Result<()> {
+        while let Err(error) = self.poll.poll(&mut self.events, Some(timeout)) {
+            ensure!(error.kind() == ErrorKind::Interrupted, error);
+        }
+        for event in &self.events {
+            let index = event.token().0;
+            let publisher = &mut self.publishers[index];
+            if event.is_readable() {
+                let answers = publisher.take_answers(self.sender, &mut self.scratch)?;
+                self.unanswered -= answers;
+                self.answers += answers as u64;
+                if answers > 0 && publisher.unanswered == 0 && self.workload.rate.is_none() {
+                    self.idle.push_back(index);
+                }
+            }
+            ensure!(!event.is_read_closed(), "the server closed a publisher's connection");
+            publisher.connection.flush().context("cannot publish")?;
+        }
+        Ok(())
     }
 }
 
 impl Publisher {
-    fn take_answers(&mut self) -> Result<usize> {
-        let whole = memchr::memrchr(b'\n', &self.partial_reply).map_or(0, |end| end + 1);
-        let mut answers = 0;
-        for line in self.partial_reply[..whole].split_inclusive(|&byte| byte == b'\n') {
-            match line {
-                [b':', ..] | Dialect::NATS_PONG => answers += 1,
-                Dialect::NATS_PING => self.connection.send(Dialect::NATS_PONG)?,
-                _ => bail!("the server answered a publish with \"{}\"", line.trim_ascii_end().escape_ascii()),
-            }
-        }
-        self.partial_reply.drain(..whole);
+    fn take_answers(&mut self, sender: Sender, scratch: &mut Scratch) -> Result<usize> {
+        let received = self.connection.receive(scratch, |bytes| self.partial_reply.extend(bytes));
+        // A refusal says more than the close that may follow it.
+        let answers = sender.take_answers(&mut self.partial_reply, &mut self.connection)?;
+        received.context("a publisher lost its connection")?;
         ensure!(self.partial_reply.len() < REPLY_BYTES_MAX, "the server's answer to a publish has no end");
+        ensure!(answers <= self.unanswered, "the server answered a publish twice");
+        self.unanswered -= answers;
         Ok(answers)
     }
 }

@@ -4,17 +4,24 @@ use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use hdrhistogram::Histogram;
-use mio::event::Event;
 use mio::{Events, Interest, Poll, Token};
 
 use super::checker::Faults;
 use super::progress::Progress;
 use super::subscriber::Subscriber;
-use super::{TICK, empty_histogram};
+use super::tally::State;
+use super::{PUBLISHERS, TICK, empty_histogram};
 use crate::client::Scratch;
 
 /// Sockets read between two looks at the publishers: few, so that sends stay on schedule.
 const EVENTS_PER_TURN: usize = 32;
+
+#[derive(Default)]
+pub struct Turn {
+    pub delivered: u64,
+    /// Whether publishers have answers, or may have some that wait behind further subscribers.
+    pub publishers_due: bool,
+}
 
 pub struct Reader<'a> {
     poll: Poll,
@@ -35,52 +42,53 @@ impl<'a> Reader<'a> {
         Ok(Self { poll, events, subscribers, scratch, progress, latency: empty_histogram() })
     }
 
-    /// Waits for events, and passes those that are not a subscriber's to `other`. Returns the deliveries.
-    pub fn turn(
-        &mut self,
-        timeout: Duration,
-        mut other: impl FnMut(&Event, &mut Scratch) -> anyhow::Result<()>,
-    ) -> anyhow::Result<u64> {
+    pub fn start(&mut self) -> io::Result<()> {
+        self.subscribers.iter_mut().try_for_each(Subscriber::start)
+    }
+
+    /// Waits for events, and reads a few subscribers.
+    pub fn turn(&mut self, timeout: Duration) -> io::Result<Turn> {
+        let mut turn = Turn::default();
         match self.poll.poll(&mut self.events, Some(timeout)) {
-            Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(0),
+            Err(error) if error.kind() == ErrorKind::Interrupted => return Ok(turn),
             result => result?,
         }
-        let mut delivered = 0;
-        for event in &self.events {
-            match self.subscribers.get_mut(event.token().0) {
-                Some(subscriber) => {
-                    let hung_up = event.is_read_closed();
-                    delivered +=
-                        subscriber.receive(hung_up, &mut self.scratch, self.progress, &mut self.latency);
-                }
-                None => other(event, &mut self.scratch)?,
+        for (index, event) in self.events.iter().enumerate() {
+            turn.publishers_due |= event.token() == PUBLISHERS || index + 1 == EVENTS_PER_TURN;
+            if let Some(subscriber) = self.subscribers.get_mut(event.token().0) {
+                let hung_up = event.is_read_closed();
+                turn.delivered +=
+                    subscriber.receive(hung_up, &mut self.scratch, self.progress, &mut self.latency);
             }
         }
-        self.progress.add_delivered(delivered);
-        Ok(delivered)
+        self.progress.add_delivered(turn.delivered);
+        Ok(turn)
     }
 
     /// The life of a thread that has no publishers.
     pub fn run_until_finished(&mut self) -> anyhow::Result<()> {
         while !self.progress.is_finished() {
-            if self.turn(TICK, |_, _| Ok(()))? > 0 {
+            if self.turn(TICK)?.delivered > 0 {
                 self.progress.wake_publisher()?;
             }
         }
         Ok(())
     }
 
+    pub fn start_closing(&mut self) {
+        self.subscribers.iter_mut().for_each(Subscriber::start_closing);
+    }
+
     /// Reads every stream to its end, and returns what was wrong with them.
     pub fn close(&mut self, published: &[u64], patience: Duration) -> anyhow::Result<Faults> {
-        self.subscribers.iter_mut().for_each(Subscriber::start_closing);
         let deadline = Instant::now() + patience;
         for index in 0..self.subscribers.len() {
-            while self.subscribers[index].is_closing() && Instant::now() < deadline {
-                self.turn(TICK, |_, _| Ok(()))?;
+            while self.subscribers[index].tally.state == State::Closing && Instant::now() < deadline {
+                self.turn(TICK)?;
             }
         }
         let mut faults = Faults::default();
-        self.subscribers.iter().for_each(|subscriber| faults += subscriber.faults(published));
+        self.subscribers.iter().for_each(|subscriber| faults += subscriber.tally.faults(published));
         Ok(faults)
     }
 }

@@ -2,6 +2,7 @@
 
 mod child;
 mod cores;
+mod load;
 mod machine;
 mod process;
 
@@ -13,6 +14,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 pub use child::{Child, stop_children_on_signal};
 pub use cores::{Cores, Layout};
+pub use load::{FOREIGN_LOAD_MAX, foreign_load};
 pub use machine::Machine;
 pub use process::Process;
 

@@ -8,7 +8,6 @@ use clap::Args;
 
 use super::table::Table;
 use crate::results::{CaseResult, Group, Metric, Results, ServerInfo, Summary, best};
-use crate::server::Kind;
 use crate::{Verdict, units};
 
 #[derive(Args)]
@@ -56,7 +55,7 @@ pub fn diff(args: &DiffArgs) -> Result<Verdict> {
     let (old, new) = (Results::load(&args.old)?, Results::load(&args.new)?);
     let mut table = Table::new(&["case", "server", "metric"], ["old", "new", "change", ""]);
     let (mut regressions, mut unmatched) = (0, 0);
-    for server in old.servers.iter().filter(|server| server.kind == Kind::Fanwire) {
+    for server in old.fanwires() {
         for old_case in &old.cases {
             let Some(before) = old_case.servers.get(&server.name) else { continue };
             let matched =

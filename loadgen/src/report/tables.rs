@@ -12,18 +12,19 @@ pub const LEGEND: &str = "Each figure is a median, ± half the range of its roun
 
 pub fn core_list(cores: &Cores) -> String {
     let cores: Vec<String> = cores.0.iter().map(usize::to_string).collect();
-    if cores.is_empty() { "any".to_owned() } else { cores.join(",") }
+    if cores.is_empty() { "no core".to_owned() } else { format!("core {}", cores.join(" and ")) }
 }
 
 pub fn servers(results: &Results) -> Table {
-    let mut table = Table::new(&["server", "version", "cores", "arguments"], []);
+    let mut table = Table::new(&["server", "version", "threads", "pinned to", "arguments"], []);
     for server in &results.servers {
         let arguments: Vec<&str> =
             server.arguments.iter().map(|word| if word.is_empty() { "\"\"" } else { word }).collect();
         table.push([
             server.name.clone(),
             server.version.clone(),
-            core_list(&server.cores),
+            server.threads.map_or("-".to_owned(), |threads| threads.to_string()),
+            server.threads.map_or("-".to_owned(), |_| core_list(&server.cores)),
             arguments.join(" "),
         ]);
     }
@@ -64,25 +65,28 @@ fn ratio(results: &Results, case: &CaseResult, metric: Metric) -> Option<f64> {
     Some(case.median(&subject.name, metric)? / peer)
 }
 
-/// What each server held in the sweep of the rate.
+/// What each server delivered in the sweep of the rate. A step counts only if all below it do, since one
+/// that passes above a failed one was lucky.
 pub fn open_loop(results: &Results) -> Table {
-    let mut table = Table::new(&["server"], ["highest deliveries/s with p99 under 50 ms", "at any latency"]);
+    let mut table = Table::new(&["server"], ["most deliveries/s with p99 under 50 ms", "at any latency"]);
     for name in results.names() {
-        let points = results
-            .group(Group::Rate)
-            .filter_map(|case| Some((case.workload.as_ref()?, case.servers.get(name)?)));
-        let clean = points.clone().filter(|(_, entry)| !entry.failed());
-        let held = clean
-            .clone()
-            .filter(|(_, entry)| {
-                entry.unsent == 0 && entry.median(Metric::P99Us).is_some_and(|p99| p99 < P99_BOUND_MICROS)
-            })
-            .filter_map(|(workload, _)| Some(workload.rate? as f64 * workload.fan_out()));
-        let reached = clean.filter_map(|(_, entry)| entry.median(Metric::DeliveriesPerSecond));
-        let show = |highest: Option<f64>| highest.map_or("none".to_owned(), units::count);
-        if points.count() > 0 {
-            table.push([name.to_owned(), show(held.reduce(f64::max)), show(reached.reduce(f64::max))]);
-        }
+        let steps: Vec<&Entry> =
+            results.group(Group::Rate).filter_map(|case| case.servers.get(name)).collect();
+        let Some(lowest) = steps.first() else { continue };
+        // A round skips the steps above one that overloaded the server.
+        let rounds =
+            |entry: &Entry| entry.metrics.get(&Metric::DeliveriesPerSecond).map(|all| all.rounds.len());
+        let in_every_round = |entry: &Entry| !results.complete || rounds(entry) == rounds(lowest);
+        let most = |passes: &dyn Fn(&Entry) -> bool| {
+            let passed =
+                steps.iter().take_while(|entry| !entry.failed() && in_every_round(entry) && passes(entry));
+            let most = passed.filter_map(|entry| entry.median(Metric::DeliveriesPerSecond)).reduce(f64::max);
+            most.map_or("none".to_owned(), units::count)
+        };
+        let timely = |entry: &Entry| {
+            entry.unsent == 0 && entry.median(Metric::P99Us).is_some_and(|p99| p99 < P99_BOUND_MICROS)
+        };
+        table.push([name.to_owned(), most(&timely), most(&|_| true)]);
     }
     table
 }

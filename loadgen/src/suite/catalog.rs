@@ -2,17 +2,21 @@
 
 use anyhow::{Result, ensure};
 
+use crate::kind::Kind;
 use crate::results::Group;
 use crate::results::Metric::{self, *};
-use crate::server::Kind;
-use crate::workload::{Resp, SCENARIOS, Workload};
+use crate::server::fanwire_settings;
+use crate::workload::{Resp, SCENARIOS, Via, Workload};
 
-const GROUPS: [(&str, Group); 6] = [
+const GROUPS: [(&str, Group); 9] = [
     ("scenarios", Group::Scenarios),
     ("variants", Group::Variants),
     ("rate", Group::Rate),
     ("fanout", Group::Fanout),
     ("payload", Group::Payload),
+    ("load", Group::Load),
+    ("history", Group::History),
+    ("web", Group::Web),
     ("costs", Group::Costs),
 ];
 const RATES: [u64; 16] = [
@@ -20,9 +24,13 @@ const RATES: [u64; 16] = [
     42_000, 55_000,
 ];
 const STUCK_BYTES: usize = 256 << 20;
+const LOADS: [u64; 6] = [10, 20, 50, 100, 500, 2_000];
+/// The end of the name of each case in which fanwire has [`WRITE_INTERVAL`].
+pub const INTERVAL_SUFFIX: &str = "+interval";
+pub const WRITE_INTERVAL: &[&str] = &["--write-interval", "100"];
+const KEEP_ROOMS: &[&str] = &["--history", "room.*", "1000", "60"];
 
-const EVERY_SERVER: &[Kind] = &[Kind::Fanwire, Kind::Redis, Kind::Valkey, Kind::Nats];
-const RESP_SERVERS: &[Kind] = &[Kind::Fanwire, Kind::Redis, Kind::Valkey];
+const FANWIRE: &[Kind] = &[Kind::Fanwire];
 const BESIDE_REDIS: &[Kind] = &[Kind::Fanwire, Kind::Redis];
 
 /// What is done to a server.
@@ -44,6 +52,19 @@ pub enum Trial {
     IdleSubscribers,
     Storm,
     Subscriptions,
+    Resubscribe,
+    /// Like `Plain`, and then checks that the channels were kept.
+    Kept,
+    /// All readers fetch this many messages at once.
+    Replay(u64),
+    /// Fills this many channels, each with this many messages.
+    Fill {
+        channels: usize,
+        messages: usize,
+    },
+    Resume,
+    /// Bun uses its own topics, which is the usual way and not its fastest.
+    Topics,
 }
 
 /// How the wire stands in for a server.
@@ -61,12 +82,32 @@ pub struct Case {
     pub headline: Vec<Metric>,
     pub kinds: &'static [Kind],
     pub wire: Option<Wire>,
+    /// Further flags for fanwire.
+    pub settings: &'static [&'static str],
 }
 
 impl Case {
     fn new(name: impl Into<String>, group: Group, workload: Workload) -> Self {
-        let (name, headline) = (name.into(), vec![DeliveriesPerSecond]);
-        Self { name, group, workload, trial: Trial::Plain, headline, kinds: EVERY_SERVER, wire: None }
+        let (trial, headline, kinds) = (Trial::Plain, vec![DeliveriesPerSecond], workload.kinds());
+        Self { name: name.into(), group, workload, trial, headline, kinds, wire: None, settings: &[] }
+    }
+
+    /// A user's own shape and rate.
+    pub fn custom(workload: Workload) -> Self {
+        let headline: &[Metric] = match workload.rate {
+            Some(_) => &[P50Us, P99Us, ServerBusy, MessagesPerSecond],
+            None => &[DeliveriesPerSecond],
+        };
+        Self::new("custom", Group::Custom, workload).showing(headline)
+    }
+
+    /// On fanwire alone, with these flags.
+    fn with(self, settings: &'static [&'static str]) -> Self {
+        Self { settings, kinds: FANWIRE, ..self }
+    }
+
+    fn doing(self, trial: Trial) -> Self {
+        Self { trial, ..self }
     }
 
     fn showing(self, headline: &[Metric]) -> Self {
@@ -75,12 +116,26 @@ impl Case {
 
     /// Cases about memory are slow and vary little, so they run in the first round only.
     pub fn runs_once(&self) -> bool {
-        matches!(self.trial, Trial::StuckMemory(_) | Trial::IdleSubscribers | Trial::Storm)
+        matches!(
+            self.trial,
+            Trial::StuckMemory(_)
+                | Trial::IdleSubscribers
+                | Trial::Storm
+                | Trial::Resubscribe
+                | Trial::Replay(_)
+                | Trial::Fill { .. }
+        )
     }
 
     /// Whether the case needs nothing of a server but its address.
     pub fn works_remotely(&self) -> bool {
         matches!(self.trial, Trial::Plain | Trial::Counted(_) | Trial::IdlePatterns(_))
+            && fanwire_settings(self.workload.via, self.settings).is_empty()
+    }
+
+    /// Whether the workload says what the case does.
+    pub fn runs_workload(&self) -> bool {
+        !matches!(self.trial, Trial::Subscriptions | Trial::Resubscribe | Trial::Fill { .. } | Trial::Resume)
     }
 }
 
@@ -94,36 +149,33 @@ fn scenarios() -> impl Iterator<Item = Case> {
         match name {
             "direct" | "patterns" => case,
             "pair" => Case { wire: Some(Wire::Forward), ..case.showing(&[P50Us]) },
-            "broadcast@50" => Case { wire: Some(Wire::Forward), ..case.showing(&[P99Us]) },
+            "broadcast@50" => Case { wire: Some(Wire::Forward), ..case.showing(&[P99Us, CpuNsPerDelivery]) },
             "broadcast@2000" => case.showing(&[P99Us]),
             _ => Case { wire: Some(Wire::Flood), ..case },
         }
     })
 }
 
-fn variants() -> [Case; 7] {
+fn variants() -> [Case; 8] {
     let variant = |name, workload| Case::new(name, Group::Variants, workload);
     let broadcast = Workload::BROADCAST;
     [
         variant("broadcast+churn", Workload { churn: 10_000, ..broadcast })
             .showing(&[DeliveriesPerSecond, ChangesPerSecond]),
-        Case {
-            kinds: RESP_SERVERS,
-            ..variant("broadcast+resp3", Workload { resp: Resp::Three, ..broadcast })
-        },
-        Case {
-            kinds: RESP_SERVERS,
-            ..variant("broadcast+mixed", Workload { resp: Resp::Mixed, ..broadcast })
-        },
-        Case { kinds: RESP_SERVERS, trial: Trial::Tls, ..variant("broadcast+tls", Workload::BROADCAST) },
-        Case { kinds: &[Kind::Fanwire], trial: Trial::Relay, ..variant("broadcast+relay", broadcast) },
-        Case { kinds: &[Kind::Fanwire], trial: Trial::Relay, ..variant("pair+relay", named("pair")) }
+        variant("broadcast+resp3", Workload { resp: Resp::Three, ..broadcast }),
+        variant("broadcast+mixed", Workload { resp: Resp::Mixed, ..broadcast }),
+        Case { kinds: Kind::RESP, trial: Trial::Tls, ..variant("broadcast+tls", Workload::BROADCAST) },
+        Case { kinds: FANWIRE, trial: Trial::Relay, ..variant("broadcast+relay", broadcast) },
+        Case { kinds: FANWIRE, trial: Trial::Relay, ..variant("pair+relay", named("pair")) }
             .showing(&[P50Us]),
         Case {
             trial: Trial::Counted(2_000),
             ..variant("large+stuck", Workload { stuck: 20, ..named("large") })
         }
         .showing(&[DeliveriesPerSecond, PeakRssBytes]),
+        variant("broadcast@50+interval", named("broadcast@50"))
+            .with(WRITE_INTERVAL)
+            .showing(&[P99Us, CpuNsPerDelivery]),
     ]
 }
 
@@ -145,7 +197,58 @@ fn sweeps() -> impl Iterator<Item = Case> {
     rates.into_iter().chain(fan_outs).chain(payloads)
 }
 
-fn costs() -> [Case; 9] {
+fn loads() -> impl Iterator<Item = Case> {
+    LOADS.into_iter().flat_map(|rate| {
+        let workload = Workload { rate: Some(rate), ..Workload::BROADCAST };
+        let case = |suffix| {
+            Case::new(format!("load/{rate}{suffix}"), Group::Load, workload.clone())
+                .showing(&[ServerBusy, P99Us])
+        };
+        [case(""), case(INTERVAL_SUFFIX).with(WRITE_INTERVAL)]
+    })
+}
+
+fn history() -> [Case; 6] {
+    let case = |name, workload| Case::new(name, Group::History, workload);
+    let readers = Workload { via: Via::Xread, ..Workload::BROADCAST };
+    [
+        case("broadcast+xread", readers.clone()),
+        case("broadcast+kept", Workload::BROADCAST).with(KEEP_ROOMS).doing(Trial::Kept),
+        case("direct+kept", named("direct")).with(KEEP_ROOMS).doing(Trial::Kept),
+        case("replay", readers.clone()).doing(Trial::Replay(10_000)).showing(&[
+            RssAddedBytes,
+            WorstPingUs,
+            ServeSeconds,
+        ]),
+        case("kept/messages", readers)
+            .doing(Trial::Fill { channels: 1_000, messages: 1_000 })
+            .showing(&[BytesEach]),
+        case("kept/channels", Workload::BROADCAST)
+            .with(&["--history", "room.*", "1000", "0", "--history-max-memory", "32mb"])
+            .doing(Trial::Fill { channels: 1_000_000, messages: 1 })
+            .showing(&[PeakRssBytes]),
+    ]
+}
+
+fn web() -> [Case; 6] {
+    let case = |name, scenario, via| Case::new(name, Group::Web, Workload { via, ..named(scenario) });
+    let broadcast = |name, via| case(name, "broadcast", via).showing(&[DeliveriesPerSecond, BytesPerSecond]);
+    let idle = |name, via| case(name, "crowd", via).doing(Trial::IdleSubscribers).showing(&[BytesEach]);
+    [
+        broadcast("broadcast+websocket", Via::Websocket),
+        Case { kinds: &[Kind::Bun], ..broadcast("broadcast+topics", Via::Websocket).doing(Trial::Topics) },
+        broadcast("broadcast+events", Via::Events),
+        idle("idle+websocket", Via::Websocket),
+        idle("idle+events", Via::Events),
+        case("resume", "crowd", Via::Websocket).with(KEEP_ROOMS).doing(Trial::Resume).showing(&[
+            UsualMaxUs,
+            StallUs,
+            ServeSeconds,
+        ]),
+    ]
+}
+
+fn costs() -> [Case; 10] {
     let cost = |name, workload, trial, headline: &[Metric]| {
         Case { trial, kinds: BESIDE_REDIS, ..Case::new(name, Group::Costs, workload) }.showing(headline)
     };
@@ -179,6 +282,12 @@ fn costs() -> [Case; 9] {
         cost("idle", named("crowd"), Trial::IdleSubscribers, &[BytesEach]),
         cost("storm", named("crowd"), Trial::Storm, &[CpuSeconds, RssGrowthBytes]),
         cost("subscriptions", named("pair"), Trial::Subscriptions, &[MakeSeconds, DropSeconds, BytesEach]),
+        cost(
+            "resubscribe",
+            named("pair"),
+            Trial::Resubscribe,
+            &[PeakRssBytes, MakeSeconds, WorstPingUs, WorstSubscribeUs, WorstPublishUs],
+        ),
     ]
 }
 
@@ -188,7 +297,14 @@ pub fn group_name(group: Group) -> &'static str {
 
 /// The cases that `only` names, by their own name, their group's, or `all`. With none: all but the costs.
 pub fn select(only: &[String]) -> Result<Vec<Case>> {
-    let mut cases: Vec<Case> = scenarios().chain(variants()).chain(sweeps()).chain(costs()).collect();
+    let mut cases: Vec<Case> = scenarios()
+        .chain(variants())
+        .chain(sweeps())
+        .chain(loads())
+        .chain(history())
+        .chain(web())
+        .chain(costs())
+        .collect();
     let selects =
         |word: &str, case: &Case| word == "all" || word == case.name || word == group_name(case.group);
     for word in only {

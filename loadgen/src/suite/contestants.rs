@@ -1,21 +1,23 @@
 //! Finds the servers to compare.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, ValueEnum};
 
 use crate::client::{Endpoint, resolve};
 use crate::host::{Cores, Layout, Machine};
+use crate::kind::Kind;
 use crate::results::{ServerInfo, WIRE};
-use crate::server::{Kind, Launch};
+use crate::server::{Launch, Ports, nchan_module};
 
-const PEERS: [Kind; 3] = [Kind::Redis, Kind::Valkey, Kind::Nats];
+const PEERS: [Kind; 5] = [Kind::Redis, Kind::Valkey, Kind::Nats, Kind::Bun, Kind::Nchan];
+const BASELINE: &str = "baseline";
 
 #[derive(Args)]
 #[command(next_help_heading = "Servers")]
 pub struct ServerArgs {
-    /// Any of fanwire, redis, valkey, nats and wire. NAME:N gives a server N threads and cores
+    /// Any of fanwire, redis, valkey, nats, bun, nchan and wire. NAME:N gives a server N threads and cores
     /// [default: all that are installed, or with --remote none]
     #[arg(long, value_name = "NAME[:N],...", value_delimiter = ',')]
     servers: Vec<String>,
@@ -26,6 +28,9 @@ pub struct ServerArgs {
     /// A server that is already running, such as redis=10.0.0.5:6379
     #[arg(long, value_name = "NAME=HOST:PORT")]
     remote: Vec<String>,
+    /// Publish here, and only subscribe on the remote servers, which may be relays
+    #[arg(long, value_name = "HOST:PORT", requires = "remote")]
+    publish_address: Option<String>,
     /// The user for remote servers
     #[arg(long, requires = "password")]
     user: Option<String>,
@@ -35,6 +40,9 @@ pub struct ServerArgs {
     /// [default: the fanwire that is built in]
     #[arg(long, value_name = "PATH")]
     fanwire_bin: Option<PathBuf>,
+    /// Another fanwire, such as the release before, to compare with the first round by round
+    #[arg(long, value_name = "PATH")]
+    baseline_bin: Option<PathBuf>,
     /// [default: redis-server on PATH]
     #[arg(long, value_name = "PATH")]
     redis_bin: Option<PathBuf>,
@@ -44,6 +52,12 @@ pub struct ServerArgs {
     /// [default: nats-server on PATH]
     #[arg(long, value_name = "PATH")]
     nats_bin: Option<PathBuf>,
+    /// [default: bun on PATH]
+    #[arg(long, value_name = "PATH")]
+    bun_bin: Option<PathBuf>,
+    /// An nginx that has the Nchan module [default: nginx on PATH]
+    #[arg(long, value_name = "PATH")]
+    nchan_bin: Option<PathBuf>,
     /// Do not pin servers and the client to different cores
     #[arg(long)]
     no_pin: bool,
@@ -69,8 +83,29 @@ pub struct Field {
 }
 
 fn parse_kind(name: &str) -> Result<Kind> {
-    Kind::from_str(name, true)
-        .map_err(|_| anyhow!("there is no server {name:?}; choose fanwire, redis, valkey or nats"))
+    Kind::from_str(name, true).map_err(|_| {
+        anyhow!("there is no server {name:?}; choose fanwire, redis, valkey, nats, bun or nchan")
+    })
+}
+
+fn runnable(program: &Path) -> Result<PathBuf> {
+    which::which(program).with_context(|| format!("cannot run {}", program.display()))
+}
+
+impl Contestant {
+    fn local(name: &str, launch: Launch) -> Result<Self> {
+        let threads = launch.threads;
+        let info = ServerInfo {
+            name: if threads == 1 { name.to_owned() } else { format!("{name}:{threads}") },
+            kind: launch.kind,
+            version: launch.start()?.endpoint.version()?,
+            baseline: name == BASELINE,
+            threads: Some(threads),
+            cores: launch.cores.clone(),
+            arguments: launch.arguments(&Ports::all("PORT")),
+        };
+        Ok(Self { info, source: Source::Local(launch) })
+    }
 }
 
 impl ServerArgs {
@@ -78,20 +113,24 @@ impl ServerArgs {
     fn program(&self, kind: Kind) -> Result<Option<PathBuf>> {
         let name = kind.name();
         if let Some(given) = self.given(kind) {
-            return which::which(given).map(Some).with_context(|| format!("cannot run {}", given.display()));
+            return runnable(given).map(Some);
         }
-        if kind == Kind::Fanwire {
-            return Ok(None);
+        let (binary, advice) = match kind {
+            Kind::Fanwire => return Ok(None),
+            Kind::Redis => ("redis-server", "`apt install redis-server`, `brew install redis`"),
+            Kind::Valkey => ("valkey-server", "`apt install valkey-server`, `brew install valkey`"),
+            Kind::Nats => ("nats-server", "`apt install nats-server`, `brew install nats-server`"),
+            Kind::Bun => ("bun", "`npm install -g bun`"),
+            Kind::Nchan => ("nginx", "`apt install libnginx-mod-nchan`"),
+        };
+        // Debian puts nats-server and nginx in sbin, which is not on a user's PATH.
+        let Ok(path) = which::which(binary).or_else(|_| which::which(format!("/usr/sbin/{binary}"))) else {
+            bail!("{binary} is not on PATH; install it ({advice}) or pass --{name}-bin");
+        };
+        if kind == Kind::Nchan {
+            nchan_module(&path)?;
         }
-        // Debian puts nats-server in sbin, which is not on a user's PATH.
-        let binary = format!("{name}-server");
-        match which::which(&binary).or_else(|_| which::which(format!("/usr/sbin/{binary}"))) {
-            Ok(path) => Ok(Some(path)),
-            Err(_) => bail!(
-                "{binary} is not on PATH; install it (`apt install {binary}`, `brew install {}`) or pass --{name}-bin",
-                if kind == Kind::Nats { &binary } else { name }
-            ),
-        }
+        Ok(Some(path))
     }
 
     fn given(&self, kind: Kind) -> Option<&PathBuf> {
@@ -100,21 +139,25 @@ impl ServerArgs {
             Kind::Redis => self.redis_bin.as_ref(),
             Kind::Valkey => self.valkey_bin.as_ref(),
             Kind::Nats => self.nats_bin.as_ref(),
+            Kind::Bun => self.bun_bin.as_ref(),
+            Kind::Nchan => self.nchan_bin.as_ref(),
         }
     }
 
     /// The kinds and thread counts of the servers to start.
-    fn local(&self, cores: usize) -> Result<Vec<(Kind, usize)>> {
+    fn local(&self, cores: usize, wanted: &[Kind]) -> Result<Vec<(Kind, usize)>> {
         let mut local = Vec::new();
         for word in self.servers.iter().filter(|word| *word != WIRE) {
             let (name, threads) = word.split_once(':').unwrap_or((word, "1"));
             let threads: std::num::NonZeroU16 =
                 threads.parse().with_context(|| format!("bad threads in {word:?}"))?;
-            local.push((parse_kind(name)?, threads.get().into()));
+            let kind = parse_kind(name)?;
+            ensure!(threads.get() == 1 || !kind.is_web_peer(), "{name} runs on one thread only");
+            local.push((kind, threads.get().into()));
         }
         if self.servers.is_empty() && self.remote.is_empty() {
             local.push((Kind::Fanwire, 1));
-            for kind in PEERS {
+            for kind in PEERS.into_iter().filter(|kind| !kind.is_web_peer() || wanted.contains(kind)) {
                 match self.program(kind) {
                     Err(error) if self.given(kind).is_none() => {
                         eprintln!("leaving out {}: {error}", kind.name())
@@ -126,7 +169,9 @@ impl ServerArgs {
         // I/O threads spin, so they only hurt on a core that they share with the client.
         let kinds: Vec<Kind> = local.iter().map(|&(kind, _)| kind).collect();
         for threads in self.workers.iter().map(|&workers| usize::from(workers)) {
-            let scaled = kinds.iter().filter(|&&kind| kind == Kind::Fanwire || threads < cores);
+            let scaled = kinds
+                .iter()
+                .filter(|&&kind| kind == Kind::Fanwire || (threads < cores && !kind.is_web_peer()));
             local.extend(scaled.map(|&kind| (kind, threads)));
         }
         local.sort_by_key(|&(kind, threads)| (kind as u8, threads));
@@ -135,8 +180,11 @@ impl ServerArgs {
     }
 
     /// Starts or contacts each server once, so that a broken one stops the suite before it begins.
-    pub fn find(&self) -> Result<Field> {
-        let local = self.local(Machine::current().cores)?;
+    /// `wanted` are the kinds that the chosen cases can use.
+    pub fn find(&self, wanted: &[Kind]) -> Result<Field> {
+        let local = self.local(Machine::current().cores, wanted)?;
+        let has_fanwire = local.iter().any(|&(kind, _)| kind == Kind::Fanwire);
+        ensure!(has_fanwire || self.baseline_bin.is_none(), "--baseline-bin needs fanwire among the servers");
         let wire =
             self.servers.iter().any(|word| word == WIRE) || (self.servers.is_empty() && !local.is_empty());
         let threads_max = local.iter().map(|&(_, threads)| threads).max();
@@ -148,19 +196,11 @@ impl ServerArgs {
         let mut contestants = Vec::new();
         for (kind, threads) in local {
             let launch = launch(kind, threads)?;
-            let info = ServerInfo {
-                name: if threads == 1 {
-                    kind.name().to_owned()
-                } else {
-                    format!("{}:{threads}", kind.name())
-                },
-                kind,
-                version: launch.start()?.endpoint.connect()?.version()?,
-                threads: Some(threads),
-                cores: launch.cores.clone(),
-                arguments: launch.arguments("PORT", "PORT"),
-            };
-            contestants.push(Contestant { info, source: Source::Local(launch) });
+            contestants.push(Contestant::local(kind.name(), launch.clone())?);
+            if let Some(program) = self.baseline_bin.as_deref().filter(|_| kind == Kind::Fanwire) {
+                let launch = Launch::new(kind, Some(runnable(program)?), threads, launch.cores);
+                contestants.push(Contestant::local(BASELINE, launch)?);
+            }
         }
         for remote in &self.remote {
             let contestant = self.contact(remote).with_context(|| format!("cannot use --remote {remote}"))?;
@@ -177,14 +217,20 @@ impl ServerArgs {
     fn contact(&self, remote: &str) -> Result<Contestant> {
         let (name, address) = remote.split_once('=').context("expected NAME=HOST:PORT")?;
         let kind = parse_kind(name)?;
-        let (user, password) = (self.user.clone(), self.password.clone());
-        let endpoint = Endpoint { user, password, ..Endpoint::new(resolve(address)?, kind == Kind::Nats) };
+        ensure!(!kind.is_web_peer(), "{name} can only be started here, with --servers");
+        let endpoint = Endpoint {
+            publish_address: self.publish_address.as_deref().map(resolve).transpose()?,
+            user: self.user.clone(),
+            password: self.password.clone(),
+            ..Endpoint::new(resolve(address)?, kind)
+        };
         endpoint.connect()?.settle()?;
         let info = ServerInfo {
             name: format!("{}@{}", kind.name(), endpoint.address),
             kind,
             // A user may be allowed to publish and subscribe, but not to ask for INFO.
-            version: endpoint.connect()?.version().unwrap_or_else(|_| "unknown".to_owned()),
+            version: endpoint.version().unwrap_or_else(|_| "unknown".to_owned()),
+            baseline: false,
             threads: None,
             cores: Cores::default(),
             arguments: Vec::new(),

@@ -1,4 +1,4 @@
-//! What connections and subscriptions cost a RESP server in memory and time.
+//! What connections and subscriptions cost a server in memory and time.
 
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -7,23 +7,30 @@ use anyhow::{Context, Result, ensure};
 
 use super::trial::Sample;
 use crate::client::{Connection, Endpoint, Session};
-use crate::engine;
 use crate::host::{self, Process};
 use crate::results::Metric;
+use crate::storm::{self, Storm};
 use crate::workload::Workload;
+use crate::{bystander, engine};
 
 /// Redis's allocator takes ten seconds to return freed memory.
 const RELEASE_TIME: Duration = Duration::from_secs(12);
 /// Redis takes five seconds to trim the buffers of an idle client.
 const TRIM_TIME: Duration = Duration::from_secs(6);
-const REST_TIME: Duration = Duration::from_secs(2);
+pub const REST_TIME: Duration = Duration::from_secs(2);
 const STORM_ROUNDS: u32 = 10;
 const SUBSCRIPTIONS: usize = 1_000_000;
+const RESUBSCRIBING_CLIENTS: usize = 400;
+const RESUBSCRIBED_NAMES: usize = 5_000;
 /// Channels that are watched to see subscriptions go, since listing them all would itself take long.
 const WATCHED_CHANNELS: usize = 100;
 
-fn rss(server: Process) -> Result<f64> {
+pub fn rss(server: Process) -> Result<f64> {
     Ok(server.rss_bytes().context("measuring memory needs /proc")? as f64)
+}
+
+pub fn peak_rss(server: Process) -> Result<f64> {
+    Ok(server.peak_rss_bytes().context("measuring memory needs /proc")? as f64)
 }
 
 fn cpu(server: Process) -> Result<Duration> {
@@ -105,4 +112,21 @@ pub fn subscriptions(endpoint: &Endpoint, server: Process) -> Result<Sample> {
         .with(Metric::MakeSeconds, make.as_secs_f64())
         .with(Metric::DropSeconds, start.elapsed().as_secs_f64())
         .with(Metric::BytesEach, each))
+}
+
+/// 400 clients subscribe to 5,000 names each, all at once.
+pub fn resubscribe(endpoint: &Endpoint, server: Process) -> Result<Sample> {
+    // The last client's first confirmation may follow all those of the others.
+    let endpoint = &Endpoint { patience: 6 * endpoint.patience, ..endpoint.clone() };
+    let storm = Storm::prepare(endpoint, RESUBSCRIBING_CLIENTS, RESUBSCRIBED_NAMES)?;
+    let ((_subscribers, took), waits) = bystander::watch(endpoint, || {
+        let start = Instant::now();
+        let mut sessions = storm.start()?;
+        sessions.iter_mut().try_for_each(|session| storm::confirm(session, RESUBSCRIBED_NAMES))?;
+        Ok((sessions, start.elapsed()))
+    })?;
+    Ok(Sample::default()
+        .with(Metric::PeakRssBytes, peak_rss(server)?)
+        .with(Metric::MakeSeconds, took.as_secs_f64())
+        .with_waits(waits))
 }

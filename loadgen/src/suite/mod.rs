@@ -3,7 +3,10 @@
 mod catalog;
 mod contestants;
 mod costs;
+mod history;
 mod latency_log;
+mod output;
+mod resume;
 mod trial;
 pub mod wire;
 
@@ -12,17 +15,22 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 
 use self::catalog::{Case, Trial};
+pub use self::catalog::{INTERVAL_SUFFIX, WRITE_INTERVAL};
 use self::contestants::{Contestant, Field, ServerArgs, Source};
 use self::latency_log::LatencyLog;
+use self::output::{LATENCY_FILE, RESULTS_FILE};
 use self::trial::Sample;
 use crate::engine::{Length, Options, Verify};
-use crate::host::{Cores, Machine};
+use crate::host::{self, Cores, FOREIGN_LOAD_MAX, Machine};
+use crate::kind::Kind;
 use crate::results::{self, CaseResult, Entry, Group, Metric, Results, Settings, WIRE};
+use crate::server::fanwire_settings;
 use crate::target::{duration, positive_duration};
+use crate::workload::Changes;
 use crate::{FORMAT_VERSION, Verdict, report};
 
 /// A server's sweep of the rate ends once it delivers less than this share of what is offered.
@@ -30,7 +38,11 @@ const KEPT_UP_SHARE: f64 = 0.7;
 
 #[derive(Args)]
 pub struct CompareArgs {
-    /// Cases or groups (scenarios, variants, rate, fanout, payload, costs, all) [default: all but costs]
+    /// Run a case of your own in place of the suite: this scenario, with the changes below
+    #[arg(value_name = "SCENARIO[@RATE]")]
+    scenario: Option<String>,
+    /// Cases or groups (scenarios, variants, rate, fanout, payload, load, history, web, costs, all)
+    /// [default: all but costs]
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     only: Vec<String>,
     /// List the cases and exit
@@ -53,6 +65,41 @@ pub struct CompareArgs {
     output: PathBuf,
     #[command(flatten)]
     servers: ServerArgs,
+    #[command(flatten)]
+    changes: Changes,
+}
+
+impl CompareArgs {
+    fn cases(&self) -> Result<Vec<Case>> {
+        if self.scenario.is_none() && self.changes == Changes::default() {
+            return catalog::select(&self.only);
+        }
+        let custom = Case::custom(self.changes.apply(self.scenario.as_deref().unwrap_or("broadcast"))?);
+        let named = if self.only.is_empty() { Vec::new() } else { catalog::select(&self.only)? };
+        Ok([custom].into_iter().chain(named).collect())
+    }
+
+    fn settings(&self, field: &Field) -> Settings {
+        let duration = self.duration();
+        Settings {
+            loadgen_version: env!("CARGO_PKG_VERSION").to_owned(),
+            debug_build: cfg!(debug_assertions),
+            rounds: self.rounds.map_or(if self.quick { 1 } else { 3 }, usize::from),
+            seconds: duration.as_secs_f64(),
+            warmup_seconds: self.warmup().as_secs_f64(),
+            client_cores: field.layout.client(),
+            client_threads: field.layout.client_threads(),
+            foreign_load: None,
+        }
+    }
+
+    fn duration(&self) -> Duration {
+        self.duration.unwrap_or(Duration::from_millis(if self.quick { 600 } else { 2_000 }))
+    }
+
+    fn warmup(&self) -> Duration {
+        self.warmup.unwrap_or(self.duration() / 5)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -84,58 +131,48 @@ pub fn compare(args: &CompareArgs) -> Result<Verdict> {
         }
         return Ok(Verdict::Passed);
     }
-    let mut cases = catalog::select(&args.only)?;
-    let machine = Machine::current();
-    let field = args.servers.find()?;
-    cases.retain(|case| {
-        let runs = !runners(case, &field).is_empty();
-        if !runs {
-            let needs = if case.trial == Trial::Relay { " with Redis or Valkey installed" } else { "" };
-            let kinds: Vec<&str> = case.kinds.iter().map(|kind| kind.name()).collect();
-            let place = if case.works_remotely() { "" } else { "a local " };
-            eprintln!("leaving out {}: it needs {place}{}{needs}", case.name, kinds.join(" or "));
-        }
-        runs
-    });
+    let cases = args.cases()?;
+    let (machine, all_cores) = (Machine::current(), Cores::current());
+    let wanted: Vec<Kind> = cases.iter().flat_map(|case| case.kinds).copied().collect();
+    let field = args.servers.find(&wanted)?;
+    let with_runners =
+        |case: Case| Some(runners(&case, &field)).filter(|all| !all.is_empty()).zip(Some(case));
+    let (runners, cases): (Vec<_>, Vec<_>) = cases.into_iter().filter_map(with_runners).unzip();
     ensure!(!cases.is_empty(), "none of the chosen cases runs on the chosen servers");
 
-    let duration = args.duration.unwrap_or(Duration::from_millis(if args.quick { 600 } else { 2_000 }));
-    let warmup = args.warmup.unwrap_or(duration / 5);
     let mut results = Results {
         format: results::FORMAT.to_owned(),
         version: FORMAT_VERSION,
         started: humantime::format_rfc3339_seconds(SystemTime::now()).to_string(),
         complete: false,
         machine,
-        settings: Settings {
-            loadgen_version: env!("CARGO_PKG_VERSION").to_owned(),
-            debug_build: cfg!(debug_assertions),
-            rounds: args.rounds.map_or(if args.quick { 1 } else { 3 }, usize::from),
-            seconds: duration.as_secs_f64(),
-            warmup_seconds: warmup.as_secs_f64(),
-            client_cores: field.layout.client(),
-            client_threads: field.layout.client_threads(),
-        },
+        settings: args.settings(&field),
         servers: field.contestants.iter().map(|contestant| contestant.info.clone()).collect(),
         cases: cases.iter().map(empty_result).collect(),
     };
-    std::fs::create_dir_all(&args.output)
-        .with_context(|| format!("cannot create {}", args.output.display()))?;
-    let results_path = args.output.join("results.json");
-    let mut latency_log = LatencyLog::create(&args.output.join("latency.hlog"))?;
+    output::prepare(&args.output)?;
+    let results_path = args.output.join(RESULTS_FILE);
+    let mut latency_log = LatencyLog::create(&args.output.join(LATENCY_FILE))?;
     field.layout.client().pin()?;
 
-    let steps = plan(&cases, &field, results.settings.rounds);
+    let steps = plan(&cases, &runners, results.settings.rounds);
     let mut saturated = HashSet::new();
     for (number, &Step { round, case_index, runner }) in steps.iter().enumerate() {
+        if number == 0 || steps[number - 1].round != round {
+            note_foreign_load(&mut results.settings, &all_cores);
+        }
         let (case, name) = (&cases[case_index], runner.name());
         if case.group == Group::Rate && saturated.contains(&(round, name)) {
             continue;
         }
-        eprint!("[{:>3}/{}] round {} {:<17} {name:<10} ", number + 1, steps.len(), round + 1, case.name);
-        let share = if matches!(case.group, Group::Rate | Group::Fanout | Group::Payload) { 2 } else { 1 };
-        let (length, threads) = (Length::Time(duration / share), results.settings.client_threads);
-        let options = Options { warmup: warmup / share, length, threads, verify: Verify::Auto };
+        eprint!("[{:>3}/{}] round {} {:<21} {name:<10} ", number + 1, steps.len(), round + 1, case.name);
+        let share = if matches!(case.group, Group::Rate | Group::Fanout | Group::Payload | Group::Load) {
+            2
+        } else {
+            1
+        };
+        let (length, threads) = (Length::Time(args.duration() / share), results.settings.client_threads);
+        let options = Options { warmup: args.warmup() / share, length, threads, verify: Verify::Auto };
         let start = Instant::now();
         let sample = match runner {
             Runner::Server(contestant) => {
@@ -167,29 +204,60 @@ pub fn compare(args: &CompareArgs) -> Result<Verdict> {
     Ok(if failed { Verdict::Failed } else { Verdict::Passed })
 }
 
-fn empty_result(case: &Case) -> CaseResult {
-    let workload = (case.trial != Trial::Subscriptions).then(|| case.workload.clone());
-    let (name, headline) = (case.name.clone(), case.headline.clone());
-    CaseResult { name, group: case.group, workload, headline, servers: Default::default() }
+fn note_foreign_load(settings: &mut Settings, cores: &Cores) {
+    let Some(load) = host::foreign_load(cores) else { return };
+    if load > FOREIGN_LOAD_MAX {
+        eprintln!(
+            "warning: the machine is busy: other programs use {load:.1} core(s), which will move the figures"
+        );
+    }
+    settings.foreign_load = Some(load.max(settings.foreign_load.unwrap_or(0.0)));
 }
 
+fn empty_result(case: &Case) -> CaseResult {
+    CaseResult {
+        name: case.name.clone(),
+        group: case.group,
+        workload: case.runs_workload().then(|| case.workload.clone()),
+        fanwire_settings: fanwire_settings(case.workload.via, case.settings),
+        headline: case.headline.clone(),
+        servers: Default::default(),
+    }
+}
+
+/// Who runs a case. Says why, if that is nobody or a fanwire is left out.
 fn runners<'a>(case: &Case, field: &'a Field) -> Vec<Runner<'a>> {
-    let fits = |contestant: &&Contestant| {
-        case.kinds.contains(&contestant.info.kind)
-            && (case.works_remotely() || matches!(contestant.source, Source::Local(_)))
-            && (case.trial != Trial::Relay || field.upstream.is_some())
+    let fits = |contestant: &&Contestant| match &contestant.source {
+        _ if !case.kinds.contains(&contestant.info.kind) => false,
+        Source::Remote(_) => case.works_remotely(),
+        Source::Local(_) if case.trial == Trial::Relay => field.upstream.is_some(),
+        // The fanwire that is built in has every setting, and must fail aloud if it does not start.
+        Source::Local(launch) if launch.program.is_none() => true,
+        Source::Local(launch) => {
+            let able = launch.serving(case.workload.via, case.settings).knows_its_settings();
+            if !able {
+                eprintln!("leaving {} out of {}: it lacks a setting", contestant.info.name, case.name);
+            }
+            able
+        }
     };
     let wire = case.wire.zip(field.wire.as_ref()).map(|(wire, cores)| Runner::Wire(wire, cores));
-    field.contestants.iter().filter(fits).map(Runner::Server).chain(wire).collect()
+    let runners: Vec<_> = field.contestants.iter().filter(fits).map(Runner::Server).chain(wire).collect();
+    if runners.is_empty() {
+        let needs = if case.trial == Trial::Relay { " with Redis or Valkey installed" } else { "" };
+        let kinds: Vec<&str> = case.kinds.iter().map(|kind| kind.name()).collect();
+        let place = if case.works_remotely() { "" } else { "a local " };
+        eprintln!("leaving out {}: it needs {place}{}{needs}", case.name, kinds.join(" or "));
+    }
+    runners
 }
 
 /// Servers run a case one after another, and take turns to go first, so that drift hits all alike.
-fn plan<'a>(cases: &[Case], field: &'a Field, rounds: usize) -> Vec<Step<'a>> {
+fn plan<'a>(cases: &[Case], runners: &[Vec<Runner<'a>>], rounds: usize) -> Vec<Step<'a>> {
     let mut steps = Vec::new();
     for round in 0..rounds {
-        for (case_index, case) in cases.iter().enumerate().filter(|(_, case)| round == 0 || !case.runs_once())
-        {
-            let mut runners = runners(case, field);
+        for (case_index, _) in cases.iter().enumerate().filter(|(_, case)| round == 0 || !case.runs_once()) {
+            let mut runners = runners[case_index].clone();
             let first = round % runners.len();
             runners.rotate_left(first);
             steps.extend(runners.into_iter().map(|runner| Step { round, case_index, runner }));
@@ -209,8 +277,8 @@ fn progress_line(case: &Case, sample: &Result<Sample>) -> String {
         Err(error) => return format!("ERROR: {error:#}"),
     };
     let show = |&metric: &Metric| Some(format!("{} {}", metric.label(), metric.show(sample.get(metric)?)));
-    let mut parts: Vec<String> =
-        case.headline.iter().chain(&[Metric::ServerBusy, Metric::ClientBusy]).filter_map(show).collect();
+    let loads = [Metric::ServerBusy, Metric::ClientBusy].iter().filter(|load| !case.headline.contains(load));
+    let mut parts: Vec<String> = case.headline.iter().chain(loads).filter_map(show).collect();
     parts.extend(sample.faults.any().then(|| sample.faults.to_string()));
     parts.join(", ")
 }

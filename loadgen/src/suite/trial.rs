@@ -5,7 +5,8 @@ use hdrhistogram::Histogram;
 
 use super::catalog::{Case, Trial};
 use super::contestants::Source;
-use super::costs;
+use super::{costs, history, resume};
+use crate::bystander::Waits;
 use crate::client::Endpoint;
 use crate::engine::{self, Faults, Length, Options, Outcome};
 use crate::host::Process;
@@ -30,6 +31,12 @@ impl Sample {
         self
     }
 
+    pub fn with_waits(self, waits: Waits) -> Self {
+        self.with(Metric::WorstPingUs, waits.ping)
+            .with(Metric::WorstSubscribeUs, waits.subscribe)
+            .with(Metric::WorstPublishUs, waits.publish)
+    }
+
     pub fn get(&self, wanted: Metric) -> Option<f64> {
         self.metrics.iter().find(|(metric, _)| *metric == wanted).map(|&(_, value)| value)
     }
@@ -42,6 +49,7 @@ impl Sample {
         let sample = Self { faults, unsent, client_bound, ..Self::default() }
             .with(Metric::DeliveriesPerSecond, outcome.deliveries_per_second)
             .with(Metric::MessagesPerSecond, outcome.messages_per_second)
+            .with(Metric::BytesPerSecond, outcome.bytes_per_second)
             .with(Metric::ChangesPerSecond, outcome.changes_per_second)
             .with(Metric::P50Us, latency.map(|latency| latency.p50))
             .with(Metric::P90Us, latency.map(|latency| latency.p90))
@@ -57,21 +65,25 @@ impl Sample {
 }
 
 pub fn run(case: &Case, source: &Source, upstream: Option<&Launch>, options: Options) -> Result<Sample> {
-    let launch = match source {
+    let mut launch = match source {
         Source::Remote(endpoint) => return drive(case, endpoint.clone(), &[], options),
-        Source::Local(launch) => launch,
+        Source::Local(launch) => launch.serving(case.workload.via, case.settings),
     };
     if case.trial == Trial::Relay {
         // The two servers share the cores that one server has in every other case.
-        let upstream = upstream.context("a relay needs Redis or Valkey")?;
-        let upstream = Launch { cores: launch.cores.clone(), ..upstream.clone() }.start()?;
-        let relay = Launch { upstream: Some(upstream.endpoint.address), ..launch.clone() }.start()?;
+        let mut upstream = upstream.context("a relay needs Redis or Valkey")?.clone();
+        upstream.cores = launch.cores.clone();
+        let upstream = upstream.start()?;
+        launch.upstream = Some(upstream.endpoint.address);
+        let relay = launch.start()?;
         let endpoint =
             Endpoint { publish_address: Some(upstream.endpoint.address), ..relay.endpoint.clone() };
         let sample = drive(case, endpoint, &[relay.process(), upstream.process()], options);
         return upstream.explain(relay.explain(sample));
     }
-    let server = Launch { tls: case.trial == Trial::Tls, ..launch.clone() }.start()?;
+    launch.tls = case.trial == Trial::Tls;
+    launch.topics = case.trial == Trial::Topics;
+    let server = launch.start()?;
     let (endpoint, process) = (&server.endpoint, server.process());
     server.explain(match case.trial {
         Trial::StuckMemory(_) => {
@@ -80,6 +92,12 @@ pub fn run(case: &Case, source: &Source, upstream: Option<&Launch>, options: Opt
         Trial::IdleSubscribers => costs::idle_subscribers(endpoint, process, &case.workload),
         Trial::Storm => costs::storm(endpoint, process, &case.workload),
         Trial::Subscriptions => costs::subscriptions(endpoint, process),
+        Trial::Resubscribe => costs::resubscribe(endpoint, process),
+        Trial::Kept => drive(case, endpoint.clone(), &[process], options)
+            .and_then(|sample| history::ensure_kept(endpoint, &case.workload).map(|()| sample)),
+        Trial::Replay(messages) => history::replay(endpoint, process, &case.workload, messages),
+        Trial::Fill { channels, messages } => history::fill(endpoint, process, channels, messages),
+        Trial::Resume => resume::resume(endpoint, process, case.workload.subscribers),
         _ => drive(case, endpoint.clone(), &[process], options),
     })
 }
@@ -103,7 +121,8 @@ fn drive(case: &Case, mut endpoint: Endpoint, servers: &[Process], mut options: 
                 "&room.*",
                 "+@all",
             ])?;
-            (endpoint.user, endpoint.password) = (Some("rooms".to_owned()), Some("rooms".to_owned()));
+            endpoint.user = Some("rooms".to_owned());
+            endpoint.password = Some("rooms".to_owned());
         }
         Trial::IdlePatterns(form) => {
             let session = bystander.insert(endpoint.connect()?);

@@ -18,6 +18,7 @@ use super::trial::Sample;
 use crate::client::{Connection, Dialect, Endpoint, Scratch};
 use crate::engine::{self, CLIENT_BUSY_MAX, Length, Options, Template};
 use crate::host::{self, BusyMeter, Child, Cores};
+use crate::kind::Kind;
 use crate::results::Metric;
 use crate::server::own_command;
 use crate::workload::Workload;
@@ -37,9 +38,9 @@ pub struct WireArgs {
 
 pub fn measure(wire: Wire, workload: &Workload, cores: &Cores, options: Options) -> Result<Sample> {
     let workload = Workload { channels: 1, held: 1, ..*workload };
-    let frame_bytes = Template::delivery(Dialect::Resp2, &workload).frame_bytes();
+    let frame_bytes = Template::delivery(Kind::Redis, Dialect::Resp2, &workload).frame_bytes();
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
-    let endpoint = Endpoint::new(listener.local_addr()?, false);
+    let endpoint = Endpoint::new(listener.local_addr()?, Kind::Redis);
     let mut command = own_command(SERVE)?;
     command.args([workload.subscribers.to_string(), frame_bytes.to_string()]);
     command.args((wire == Wire::Forward).then_some("--forward")).stdin(OwnedFd::from(listener));
