@@ -25,7 +25,7 @@ pub use publish::{Batch, Message, PublishError};
 
 use crate::budget::Meter;
 use crate::client::Gauge;
-use crate::delivery::{Lanes, Surroundings};
+use crate::delivery::{Environment, Lanes};
 use crate::log::Log;
 use crate::routing::{Kind, LANES_MAX, LaneSet, Routes};
 use crate::settings::Settings;
@@ -96,9 +96,7 @@ impl Hub {
             hooks,
         });
         for lane in 0..lanes {
-            hub.spawn(
-                move |hub| async move { hub.lanes.serve(lane, |run| hub.with_surroundings(run)).await },
-            );
+            hub.spawn(move |hub| async move { hub.lanes.serve(lane, |run| hub.with_environment(run)).await });
         }
         hub.spawn(|hub| async move { hub.keep_house().await });
         hub.spawn(|hub| async move { hub.evict_largest_clients().await });
@@ -183,8 +181,13 @@ impl Hub {
     }
 
     #[inline]
-    fn with_surroundings(&self, run: &mut dyn FnMut(Surroundings<'_>)) {
-        run(Surroundings { log: &self.log, settings: &self.config().settings, stats: &self.stats });
+    fn with_environment(&self, run: &mut dyn FnMut(Environment<'_>)) {
+        run(Environment {
+            log: &self.log,
+            settings: &self.config().settings,
+            stats: &self.stats,
+            clock: &Moment::now,
+        });
     }
 
     /// Notifies lanes of new entries, and does the first of their work. Never call it under the
@@ -193,7 +196,7 @@ impl Hub {
     pub fn deliver(&self, lanes: LaneSet) {
         if lanes != LaneSet::default() {
             let _alarm = self.panic_alarm();
-            self.with_surroundings(&mut |around| self.lanes.deliver(lanes, around));
+            self.with_environment(&mut |environment| self.lanes.deliver(lanes, environment));
         }
     }
 

@@ -60,7 +60,7 @@ impl Output {
 
     fn profile(&self) -> Profile {
         Profile {
-            protocol: self.replies.protocol,
+            encoding: self.replies.protocol.into(),
             is_subscribed: self.client.subscription_count() > 0,
             hears_of_losses: self.hears_of_losses,
             slow_policy: self.slow_policy,

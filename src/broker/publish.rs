@@ -130,7 +130,7 @@ impl Routing<'_> {
             for_each_list(&self.snapshot.routes, message, &mut effort, |via, list| {
                 // The first frame is no larger than the request, which has passed the same limit.
                 if matches == 0 || entry.bytes() <= bytes_max {
-                    entry.message(list, Frame { via, channel, payload }, &self.hub.meter);
+                    entry.message(list, Frame { via, channel, payload }, None, &self.hub.meter);
                 }
                 (count, matches) = (count + list.count(), matches + 1);
                 reaches_publisher |= self.own_slot.is_some_and(|slot| list.contains(slot));

@@ -137,7 +137,7 @@ impl Hub {
                 Kind::Pattern => Via::Pattern(name),
                 Kind::Shard => Via::Shard,
             };
-            entry.message(to, Frame { via, channel, payload }, &self.meter);
+            entry.message(to, Frame { via, channel, payload }, None, &self.meter);
             to.count()
         });
         self.deliver(lanes);

@@ -1,242 +1,276 @@
-//! Takes entries from the log and notes, for each subscriber, what it is to be sent.
+//! Reads the log: carries out instructions, and passes runs on to the fan-out.
 
-use std::num::NonZeroU64;
-
-use super::lane::{Outputs, Progress, Shift};
-use super::outbox::{Connection, Outbox, Turn};
-use super::store::{Content, Span, Tape};
-use super::{UNKNOWN_LOSS, loss_notice};
-use crate::log::{Attachment, Cursor, Entry, Frames, Instruction, Profile, RUN_BYTES_MAX, Run};
-use crate::protocol::Protocol;
+use super::backlog::{Backlog, Content};
+use super::chunk::Encoded;
+use super::fan_out::{Outgoing, Resp2};
+use super::lane::Slice;
+use super::replaying::{PLACEHOLDER_BYTES, Replaying};
+use super::subscriber::{Standing, State, Subscriber, Tally};
+use crate::budget::Budget;
+use crate::log::{
+    Attachment, Cursor, Entry, Frames, Instruction, LargeFrame, Profile, RUN_BYTES_MAX, Replay, Run,
+};
+use crate::protocol::Id;
 use crate::routing::Subscribers;
 use crate::system::clock::Moment;
-use crate::system::prefetch::prefetch_value;
 
 /// How far the lane reads ahead of the subscriber that has waited longest for a write. Beyond it
 /// the log fills instead, which slows the publishers.
 const READ_AHEAD_BYTES_MAX: u64 = 4 * 1024 * 1024;
 
-/// Bounds the time before the next write, in steps of about one queued delivery.
-const SLICE_EFFORT_MAX: usize = 200_000;
-const ENTRY_EFFORT: usize = 20;
-const COPIED_BYTES_PER_EFFORT: usize = 64;
+const ENTRY_STEPS: usize = 20;
+const INSTRUCTION_STEPS: usize = 40;
 
-/// How far ahead of its turn an outbox is fetched.
-const PREFETCHED_OUTBOXES: usize = 8;
+/// For a shorter list, the fan-out of a run costs less than keeping the run open.
+const OPEN_RUN_SUBSCRIBERS_MIN: usize = 128;
 
 /// In a long round a run stays open for one write in this many, so that messages which trickle in
 /// share one fan-out. That delays them by the same small part of a round.
 const ROUND_WRITES_PER_OPEN_WRITE: usize = 64;
 
-/// Frames for one list that may yet be joined by more, from this entry or the next. Handing them
-/// out costs a step for each subscriber, so it is done once for as many as possible.
-pub struct OpenRun {
-    to: Subscribers,
-    span: Span,
-    messages: usize,
-    published: Moment,
-    /// How many writes the slices since were allowed.
-    pub age_in_writes: usize,
+/// Where a lane stands in the log, beyond what its cursor says.
+#[derive(Default)]
+pub struct Intake {
+    /// How much of the entry at the cursor is done. One `EXEC` can hold more than a slice.
+    instructions_taken: usize,
+    runs_taken: usize,
+    open_run: Option<OpenRun>,
+    /// The id of the last kept message before the entry at the cursor.
+    last_id: Id,
 }
 
-impl Shift<'_> {
-    /// Also returns how many entries it took up.
-    pub fn take_up(&mut self, cursor: &mut Cursor) -> (Progress, usize) {
-        let (mut effort, mut entries) = (0, 0);
-        let progress = loop {
-            if effort > SLICE_EFFORT_MAX || self.is_behind_with_writes() {
-                break Progress::MoreToDo;
+/// Frames for a long list that those of the next entry may yet join. The fan-out costs a step for
+/// each subscriber, so it is done once for as many messages as possible.
+struct OpenRun {
+    to: Subscribers,
+    frames: Vec<u8>,
+    messages: usize,
+    first_id: Option<Id>,
+    published: Moment,
+    /// The writes that the lane has been allowed since the run was opened.
+    age_in_writes: usize,
+}
+
+/// What one slice took from the log.
+pub struct Taken {
+    pub entries: usize,
+    pub is_at_end: bool,
+}
+
+impl Intake {
+    pub fn has_open_run(&self) -> bool {
+        self.open_run.is_some()
+    }
+
+    pub fn age_open_run(&mut self, writes: usize) {
+        if let Some(open) = &mut self.open_run {
+            open.age_in_writes += writes;
+        }
+    }
+
+    /// The id of the first message of a run of the entry at the cursor, if its channel is kept.
+    #[inline]
+    fn first_id(&self, run: &Run) -> Option<Id> {
+        run.kept.map(|index| self.last_id.plus(u64::from(index) + 1))
+    }
+
+    /// Adds a run to the open one, if it continues that.
+    #[inline]
+    fn join_open_run(&mut self, run: &Run, entry: &Entry) -> bool {
+        let first_id = self.first_id(run);
+        let (Some(open), Frames::Small(range)) = (&mut self.open_run, &run.frames) else { return false };
+        let continues = open.to.is_same(&run.to)
+            && open.frames.len() + range.len() <= RUN_BYTES_MAX
+            && open.first_id.map(|id| id.plus(open.messages as u64)) == first_id;
+        if continues {
+            open.frames.extend_from_slice(&entry.small_frames[range.clone()]);
+            open.messages += run.messages;
+        }
+        continues
+    }
+}
+
+impl Slice<'_> {
+    pub fn take_up(&mut self, cursor: &mut Cursor) -> Taken {
+        let mut entries = 0;
+        let is_at_end = loop {
+            if !self.may_take_more() || self.lane.queue.read_ahead_bytes() > READ_AHEAD_BYTES_MAX {
+                break false;
             }
-            if cursor.read(|entry| self.take_entry(entry, &mut effort)).is_none() {
-                break Progress::Idle;
+            if cursor.read(|entry| self.take_entry(entry)).is_none() {
+                break true;
             }
-            self.lane.position = cursor.position();
+            self.lane.queue.position = cursor.position();
             entries += 1;
         };
         let age_max = self.lane.queue.len() / ROUND_WRITES_PER_OPEN_WRITE;
-        if self.lane.open_run.as_ref().is_some_and(|open| open.age_in_writes >= age_max) {
+        if self.lane.intake.open_run.as_ref().is_some_and(|open| open.age_in_writes >= age_max) {
             self.close_run();
+            self.check_overgrown();
         }
-        (progress, entries)
+        Taken { entries, is_at_end }
     }
 
-    /// Only subscribers that keep up count here, so nobody waits for a slow one.
+    /// Only a subscriber that keeps up can be heavy, so nobody waits for a slow one.
     #[inline]
-    fn is_behind_with_writes(&self) -> bool {
-        let lane = &*self.lane;
-        lane.heavy_outboxes > 0
-            || lane.queue.front().is_some_and(|first| lane.position - first.position > READ_AHEAD_BYTES_MAX)
+    fn may_take_more(&mut self) -> bool {
+        self.check_overgrown();
+        self.lane.heavy_subscribers == 0 && !self.budget.is_spent()
     }
 
-    /// Returns whether it got to the entry's end. One `EXEC` can hold more than a slice.
+    /// Returns whether it got to the entry's end.
     #[inline]
-    fn take_entry(&mut self, entry: &Entry, effort: &mut usize) -> bool {
-        let (number, first_run) = (self.lane.number, std::mem::take(&mut self.lane.runs_taken));
-        *effort += ENTRY_EFFORT;
-        if !entry.lanes.contains(number) {
-            return true;
-        }
-        for (slot, order) in
-            entry.instructions.iter().filter(|(slot, _)| first_run == 0 && slot.lane() == number)
-        {
-            self.close_run();
-            match order {
-                Instruction::Attach(attachment) => self.attach(slot.index(), attachment.lock().take()),
-                Instruction::Reply { bytes, profile } => self.reply(slot.index(), bytes, *profile),
-                Instruction::Detach => self.detach(slot.index()),
+    fn take_entry(&mut self, entry: &Entry) -> bool {
+        let number = self.lane.number;
+        self.budget.charge(ENTRY_STEPS);
+        if entry.lanes.contains(number) {
+            while let Some((slot, instruction)) = entry.instructions.get(self.lane.intake.instructions_taken)
+            {
+                if slot.lane() == number {
+                    self.close_run();
+                    if !self.may_take_more() {
+                        return false;
+                    }
+                    self.carry_out(slot.index(), instruction);
+                }
+                self.lane.intake.instructions_taken += 1;
             }
-        }
-        for (at, run) in entry.runs.iter().enumerate().skip(first_run) {
-            if at > first_run && (*effort > SLICE_EFFORT_MAX || self.lane.heavy_outboxes > 0) {
-                self.lane.runs_taken = at;
-                return false;
+            while let Some(run) = entry.runs.get(self.lane.intake.runs_taken) {
+                self.budget.charge(1);
+                if run.to.lanes().contains(number) && !self.lane.intake.join_open_run(run, entry) {
+                    self.close_run();
+                    if !self.may_take_more() {
+                        return false;
+                    }
+                    self.take_run(run, entry);
+                }
+                self.lane.intake.runs_taken += 1;
             }
-            if run.to.lanes().contains(number) {
-                *effort += self.take_run(run, entry);
-            }
+            self.lane.intake.instructions_taken = 0;
+            self.lane.intake.runs_taken = 0;
         }
         true
     }
 
-    /// Returns the effort spent.
     #[inline]
-    fn take_run(&mut self, run: &Run, entry: &Entry) -> usize {
-        let store = &mut self.lane.store;
-        let span = match &run.frames {
+    fn take_run(&mut self, run: &Run, entry: &Entry) {
+        let (first_id, published) = (self.lane.intake.first_id(run), entry.created);
+        let outgoing = |frames| Outgoing::new(frames, run.messages, first_id, published);
+        match &run.frames {
             Frames::Small(range) => {
-                let tape = if run.to.count() > 1 { Tape::Resp2 } else { Tape::Private };
-                store.append(tape, &entry.small_frames[range.clone()], Content::Messages)
-            }
-            Frames::Large(block) => store.share(block),
-            Frames::UnknownLoss => store.encode(loss_notice(UNKNOWN_LOSS), Protocol::Resp2, Content::Replies),
-            Frames::Unencoded(message) => {
-                self.close_run();
-                if !self.has_open_outbox(&run.to) {
-                    return 1;
+                let frames = &entry.small_frames[range.clone()];
+                let is_last = self.lane.intake.runs_taken + 1 == entry.runs.len();
+                if is_last && run.to.count() >= OPEN_RUN_SUBSCRIBERS_MIN {
+                    let (to, frames, messages) = (run.to.clone(), frames.to_vec(), run.messages);
+                    let open = OpenRun { to, frames, messages, first_id, published, age_in_writes: 0 };
+                    self.lane.intake.open_run = Some(open);
+                } else {
+                    self.fan_out(&run.to, &outgoing(Resp2::Small(frames)));
                 }
-                self.lane.store.encode(message.frame(), Protocol::Resp2, Content::Messages)
             }
-        };
-        if let Some(open) = &mut self.lane.open_run
-            && open.to.is_same(&run.to)
-            && open.span.len() + span.len() <= RUN_BYTES_MAX
-            && open.span.absorb(span)
-        {
-            open.messages += run.messages;
-            return 1;
+            Frames::Large(frame) => self.fan_out(&run.to, &outgoing(Resp2::Large(frame))),
+            // One message can match any number of patterns, and must not be encoded for each of
+            // them after it has filled their subscriber's backlog.
+            Frames::Unencoded(_) if !self.has_open_subscriber(&run.to) => {}
+            Frames::Unencoded(message) => {
+                let frame = LargeFrame::new(message.frame(), &self.lane.meter);
+                self.budget.charge(Budget::steps_for_bytes(frame.resp2().len()));
+                self.fan_out(&run.to, &Outgoing::new(Resp2::of(&frame), 1, first_id, published));
+            }
+            Frames::UnknownLoss => self.announce_unknown_loss(&run.to),
         }
-        self.close_run();
-        if std::ptr::eq(run, &entry.runs[entry.runs.len() - 1]) {
-            let (to, messages, published) = (run.to.clone(), run.messages, entry.created);
-            self.lane.open_run = Some(OpenRun { to, span, messages, published, age_in_writes: 0 });
-        } else {
-            self.hand_out(&run.to, span, run.messages, entry.created);
-        }
-        run.to.count() + span.len() / COPIED_BYTES_PER_EFFORT
-    }
-
-    fn has_open_outbox(&self, list: &Subscribers) -> bool {
-        let mut found = false;
-        list.for_each_chunk(self.lane.number, |slots| {
-            found |= slots.iter().any(|slot| self.lane.outboxes[slot.index()].turn != Turn::Closed);
-        });
-        found
     }
 
     #[inline]
     fn close_run(&mut self) {
-        if let Some(OpenRun { to, span, messages, published, .. }) = self.lane.open_run.take() {
-            self.hand_out(&to, span, messages, published);
+        if self.lane.intake.open_run.is_some()
+            && let Some(open) = self.lane.intake.open_run.take()
+        {
+            let run = Outgoing::new(Resp2::Small(&open.frames), open.messages, open.first_id, open.published);
+            self.fan_out(&open.to, &run);
         }
     }
 
-    /// The fan-out: queues `span` for each of this lane's subscribers in `list`, and releases it.
-    #[inline]
-    fn hand_out(&mut self, list: &Subscribers, span: Span, messages: usize, published: Moment) {
-        let published = NonZeroU64::new(published.0);
-        let is_shared = list.count() > 1;
-        // Each protocol's span, with its number once it is on the menu.
-        let (mut resp2, mut resp3) = ((span, None), None);
-        list.for_each_chunk(self.lane.number, |slots| {
-            for (at, slot) in slots.iter().enumerate() {
-                let Outputs { outboxes, store, menu, .. } = &mut *self.lane;
-                if let Some(later) = slots.get(at + PREFETCHED_OUTBOXES) {
-                    prefetch_value(&outboxes[later.index()]);
-                }
-                let outbox = &mut outboxes[slot.index()];
-                outbox.waiting_since = outbox.waiting_since.or(published);
-                let (span, number) = if outbox.is_resp3 {
-                    resp3.get_or_insert_with(|| (store.copy(Tape::Resp3, span, Protocol::Resp3), None))
-                } else {
-                    &mut resp2
-                };
-                let keeps_up = outbox.watermark_bytes > 0;
-                if !outbox.picks.is_empty() || is_shared && keeps_up && outbox.backlog.is_apart_from(*span) {
-                    outbox.picks.add(*number.get_or_insert_with(|| menu.add(*span, store)), span.len());
-                } else {
-                    store.retain(*span);
-                    outbox.backlog.push(*span);
-                }
-                self.note_growth(slot.index(), if messages == 1 { span.len() } else { 0 });
+    fn carry_out(&mut self, index: usize, instruction: &Instruction) {
+        self.budget.charge(INSTRUCTION_STEPS);
+        match instruction {
+            Instruction::Attach(attachment) => {
+                self.attach(index, attachment.lock().take().expect("only this lane takes the attachment"));
             }
-        });
-        self.lane.store.release(span);
-        if let Some((span, _)) = resp3 {
-            self.lane.store.release(span);
+            Instruction::Reply { bytes, profile } => {
+                self.set_profile(index, *profile);
+                self.reply(index, bytes);
+            }
+            Instruction::Replay(source) => {
+                self.add_replay(index, source.lock().take().expect("only this lane takes the source"));
+            }
+            Instruction::Detach => self.detach(index),
         }
     }
 
-    /// `message_bytes` is the size of what the outbox was given, if that was a single message.
-    #[inline(always)]
-    fn note_growth(&mut self, index: usize, message_bytes: usize) {
-        let outbox = &self.lane.outboxes[index];
-        let is_above_watermark = outbox.unsent_bytes() > outbox.watermark_bytes as usize;
-        if outbox.turn == Turn::Idle {
-            self.lane.enqueue(index);
+    fn attach(&mut self, index: usize, Attachment { client, sink }: Attachment) {
+        let subscriber = Subscriber {
+            client,
+            sink,
+            profile: Profile::default(),
+            state: State::Idle,
+            standing: Standing::KeepsUp,
+            is_detached: false,
+            backlog: Backlog::default(),
+            waiting_since: None,
+        };
+        self.lane.subscribers.insert(index, subscriber);
+        if index >= self.lane.tallies.len() {
+            self.lane.tallies.resize(index + 1, Tally::default());
         }
-        if is_above_watermark {
-            self.check_growth(index, message_bytes);
-        }
-    }
-
-    fn attach(&mut self, index: usize, attachment: Option<Attachment>) {
-        let Attachment { client, sink } = attachment.expect("only this lane takes the attachment");
-        if index >= self.lane.outboxes.len() {
-            self.lane.outboxes.resize_with(index + 1, Outbox::default);
-            self.lane.connections.resize_with(index + 1, || None);
-        }
-        self.lane.outboxes[index] = Outbox { turn: Turn::Idle, ..Outbox::default() };
-        let profile = Profile::default();
-        self.lane.connections[index] =
-            Some(Connection { client, sink, profile, lag: None, is_detached: false });
         self.set_watermark(index);
     }
 
-    fn reply(&mut self, index: usize, bytes: &[u8], profile: Profile) {
-        let Some(connection) = &mut self.lane.connections[index] else { return };
-        let before = std::mem::replace(&mut connection.profile, profile);
-        let outbox = &mut self.lane.outboxes[index];
-        outbox.move_picks_to_backlog(&self.lane.menu, &mut self.lane.store);
-        outbox.is_resp3 = profile.protocol == Protocol::Resp3;
-        self.set_watermark(index);
-        let moves_notices =
-            (before.protocol, before.hears_of_losses) != (profile.protocol, profile.hears_of_losses);
-        if moves_notices {
-            self.lane.outboxes[index].backlog.settle();
+    fn set_profile(&mut self, index: usize, profile: Profile) {
+        let lane = &mut *self.lane;
+        let Some(subscriber) = lane.subscribers.get_open(index) else { return };
+        let before = std::mem::replace(&mut subscriber.profile, profile);
+        if before.encoding != profile.encoding || before.hears_of_losses != profile.hears_of_losses {
+            lane.members_changed = lane.store.next_sequence();
+            subscriber.backlog.settle(lane.members_changed);
         }
-        for chunk in bytes.chunks(RUN_BYTES_MAX) {
-            let span = self.lane.store.append(Tape::Private, chunk, Content::Replies);
-            self.lane.outboxes[index].backlog.push(span);
-            self.note_growth(index, 0);
+    }
+
+    /// Queues bytes that are never dropped.
+    pub(super) fn reply(&mut self, index: usize, bytes: &[u8]) {
+        let lane = &mut *self.lane;
+        let Some(subscriber) = lane.subscribers.get_open(index) else { return };
+        // In parts, so that the memory of a long reply goes back as the reply is sent.
+        for part in bytes.chunks(RUN_BYTES_MAX) {
+            subscriber.backlog.push(Content::Replies, Encoded::Small(part), 0, &mut lane.store);
+            lane.queue.add_reply(index, subscriber);
         }
+        lane.tallies[index].bytes += bytes.len();
+        self.budget.charge(Budget::steps_for_bytes(bytes.len()));
+        self.check_growth(index);
+    }
+
+    fn add_replay(&mut self, index: usize, source: Box<dyn Replay>) {
+        if self.lane.subscribers.state(index) == State::Closed {
+            return;
+        }
+        self.start_lagging(index);
+        let lane = &mut *self.lane;
+        let subscriber = &mut lane.subscribers[index];
+        let sequence = subscriber.backlog.push_placeholder(&mut lane.store);
+        let replay = Replaying::new(sequence, subscriber.profile.encoding, source);
+        lane.store.recount(0, replay.held_bytes());
+        let Standing::Lagging(lag) = &mut subscriber.standing else { unreachable!("it has started to lag") };
+        lag.replays.push_back(replay);
+        lane.tallies[index].bytes += PLACEHOLDER_BYTES;
+        lane.queue.add_reply(index, subscriber);
+        self.check_growth(index);
     }
 
     fn detach(&mut self, index: usize) {
-        let Some(connection) = &mut self.lane.connections[index] else { return };
-        connection.is_detached = true;
-        if connection.client.closure().is_some()
-            || matches!(self.lane.outboxes[index].turn, Turn::Idle | Turn::Closed)
-        {
+        let Some(subscriber) = self.lane.subscribers.get_mut(index) else { return };
+        subscriber.is_detached = true;
+        if subscriber.client.closure().is_some() || matches!(subscriber.state, State::Idle | State::Closed) {
             self.close(index);
         }
     }

@@ -1,21 +1,23 @@
 //! A lane's state, and the order in which it does its work.
+//!
+//! A lane is a state machine. It has no task, timer or socket of its own: it is handed the log, the
+//! settings and a clock for each slice of work, and a sink with each subscriber.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use indexmap::IndexSet;
 
-use super::intake::OpenRun;
-use super::outbox::{Connection, Outbox, Turn};
-use super::picks::Menu;
-use super::store::{Span, Store};
-use super::{Chore, Mailbox, Port, Surroundings};
-use crate::budget::{Charge, Meter};
+use super::backlog::Scratch;
+use super::chunk::Sequence;
+use super::intake::Intake;
+use super::mailbox::{Chore, Mailbox};
+use super::store::Store;
+use super::subscriber::{State, Subscriber, Table, Tally};
+use super::{Environment, WakerFactory};
+use crate::budget::{Budget, Charge, Meter};
 use crate::log::Cursor;
-
-/// The lane looks for wasteful segments when its store has doubled and grown by this much.
-const COMPACTION_STEP_BYTES: usize = 4 * 1024 * 1024;
+use crate::system::clock::Moment;
 
 /// How many sockets are written before publishers are let in again. A write costs as much as a
 /// thousand queued deliveries, so frequent reads are what makes the writes large.
@@ -25,171 +27,184 @@ pub const SLICE_WRITES_MAX: usize = 32;
 /// An entry has cost its publisher about as much as a write, so this leaves a third of the time for writes.
 const ENTRIES_PER_WRITE: usize = 2;
 
+/// Each part of a slice has a budget of its own, so that none can starve another. A part stops
+/// after the run, drop or write that spends it.
+const INTAKE_BUDGET: Budget = Budget::steps(150_000);
+const WRITING_BUDGET: Budget = Budget::steps(50_000);
+const CHORES_BUDGET: Budget = Budget::steps(30_000);
+
+/// What a lane needs after a slice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
-    Idle,
-    MoreToDo,
+pub enum Needs {
+    /// Nothing, until the log or its mailbox has news.
+    Nothing,
+    AnotherSlice,
 }
 
 pub struct Lane {
-    pub(super) cursor: Cursor,
-    pub(super) outputs: Outputs,
+    pub(super) number: usize,
+    pub(super) intake: Intake,
+    pub(super) store: Store,
+    /// Both by slot index.
+    pub(super) subscribers: Table,
+    pub(super) tallies: Vec<Tally>,
+    /// When a subscriber was last closed or settled. Feeds that got their members before that must
+    /// get them again.
+    pub(super) members_changed: Sequence,
+    pub(super) queue: WriteQueue,
+    /// Subscribers that have passed their watermarks. The lane looks at them all before it takes
+    /// up anything more.
+    pub(super) overgrown: Vec<u32>,
+    pub(super) heavy_subscribers: usize,
+    pub(super) lagging: IndexSet<u32, ahash::RandomState>,
+    /// How many of `lagging`, from the start, a [`Chore::CheckLimits`] has yet to look at.
+    pub(super) unchecked: usize,
+    pub(super) scratch: Scratch,
+    pub(super) new_waker: WakerFactory,
+    pub(super) meter: Arc<Meter>,
+    charge: Charge,
     slice_writes: usize,
 }
 
-/// Everything but the cursor, which is borrowed while an entry is read.
-pub struct Outputs {
-    pub(super) number: usize,
-    pub(super) port: Weak<Port>,
-    pub(super) store: Store,
-    /// Both by slot index.
-    pub(super) outboxes: Vec<Outbox>,
-    pub(super) connections: Vec<Option<Connection>>,
-    /// Outboxes to write. One that is no longer [`Turn::Queued`] is skipped.
-    pub(super) queue: VecDeque<Queued>,
-    pub(super) menu: Menu,
-    pub(super) position: u64,
-    /// How far the entry at the cursor has been taken up.
-    pub(super) runs_taken: usize,
-    pub(super) open_run: Option<OpenRun>,
-    pub(super) heavy_outboxes: usize,
-    pub(super) lagging: IndexSet<u32, ahash::RandomState>,
-    pub(super) bookkeeping: Charge,
-    pub(super) bookkeeping_bytes: usize,
-    pub(super) gather_buffer: Vec<u8>,
-    pub(super) picked_spans: Vec<Span>,
-    compact_at_bytes: usize,
-}
-
-/// An outbox, and where the log and the menu stood when it joined the queue.
-pub struct Queued {
-    pub index: u32,
+/// The subscribers to write, in turn. Going through it once is a round.
+#[derive(Default)]
+pub struct WriteQueue {
+    /// Each with the lane's position in the log when it joined. One that was closed is skipped.
+    waiting: VecDeque<(u32, u64)>,
+    /// The lane's position in the log.
     pub position: u64,
-    menu_number: u64,
 }
 
-/// [`Outputs`] with what it needs to work.
-pub struct Shift<'a> {
-    pub lane: &'a mut Outputs,
+impl WriteQueue {
+    #[inline]
+    pub fn push(&mut self, index: usize, subscriber: &mut Subscriber) {
+        subscriber.state = State::Queued;
+        self.waiting.push_back((index as u32, self.position));
+    }
+
+    /// Notes that a subscriber was given messages.
+    #[inline]
+    pub fn add_messages(&mut self, index: usize, subscriber: &mut Subscriber, published: Moment) {
+        subscriber.waiting_since.get_or_insert(published);
+        if subscriber.state == State::Idle {
+            self.push(index, subscriber);
+        }
+    }
+
+    /// Notes that a subscriber was given something else.
+    pub fn add_reply(&mut self, index: usize, subscriber: &mut Subscriber) {
+        if subscriber.state == State::Idle {
+            self.push(index, subscriber);
+        }
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<usize> {
+        self.waiting.pop_front().map(|(index, _)| index as usize)
+    }
+
+    pub fn len(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// How much of the log the lane has read since the first in the queue joined it.
+    #[inline]
+    pub fn read_ahead_bytes(&self) -> u64 {
+        self.waiting.front().map_or(0, |(_, position)| self.position - position)
+    }
+}
+
+/// A lane while it does one slice of work.
+pub struct Slice<'a> {
+    pub lane: &'a mut Lane,
     pub mailbox: &'a Mailbox,
-    pub around: Surroundings<'a>,
+    pub environment: Environment<'a>,
+    pub budget: Budget,
+    /// The time at the start of the slice, or after its latest write.
+    pub now: Moment,
 }
 
 impl Lane {
-    pub(super) fn new(number: usize, cursor: Cursor, port: Weak<Port>, meter: &Arc<Meter>) -> Self {
-        let outputs = Outputs {
+    pub(super) fn new(number: usize, new_waker: WakerFactory, meter: &Arc<Meter>) -> Self {
+        Self {
             number,
-            port,
-            store: Store::new(Arc::clone(meter)),
-            outboxes: Vec::new(),
-            connections: Vec::new(),
-            queue: VecDeque::new(),
-            menu: Menu::default(),
-            position: 0,
-            runs_taken: 0,
-            open_run: None,
-            heavy_outboxes: 0,
+            intake: Intake::default(),
+            store: Store::default(),
+            subscribers: Table::default(),
+            tallies: Vec::new(),
+            members_changed: 0,
+            queue: WriteQueue::default(),
+            overgrown: Vec::new(),
+            heavy_subscribers: 0,
             lagging: IndexSet::default(),
-            bookkeeping: meter.charge(0),
-            bookkeeping_bytes: 0,
-            gather_buffer: Vec::new(),
-            picked_spans: Vec::new(),
-            compact_at_bytes: COMPACTION_STEP_BYTES,
-        };
-        Self { cursor, outputs, slice_writes: SLICE_WRITES_MIN }
+            unchecked: 0,
+            scratch: Scratch::default(),
+            new_waker,
+            meter: Arc::clone(meter),
+            charge: meter.charge(0),
+            slice_writes: SLICE_WRITES_MIN,
+        }
     }
 
-    /// Takes up new entries, and then writes to the next few subscribers in the round.
+    /// Takes up new entries, writes to the next few subscribers in the round, and does chores.
     pub fn run_slice(
         &mut self,
+        cursor: &mut Cursor,
         mailbox: &Mailbox,
-        around: Surroundings<'_>,
+        environment: Environment<'_>,
         writes_left: &mut usize,
-    ) -> Progress {
-        let mut shift = Shift { lane: &mut self.outputs, mailbox, around };
-        while let Some(index) = mailbox.writable.pop() {
-            if shift.lane.outboxes[index as usize].turn == Turn::Blocked {
-                shift.lane.enqueue(index as usize);
+    ) -> Needs {
+        while let Some(index) = mailbox.take_woken() {
+            if self.subscribers.state(index) == State::Blocked {
+                self.queue.push(index, &mut self.subscribers[index]);
             }
         }
-        let (log_progress, entries) = shift.take_up(&mut self.cursor);
+        let now = (environment.clock)();
+        let mut slice = Slice { lane: self, mailbox, environment, budget: INTAKE_BUDGET, now };
+        let taken = slice.take_up(cursor);
+        environment.log.reclaim_behind(cursor);
+
         // While messages keep coming, each look at the input makes the later writes larger. When
         // they do not, looking only costs time.
-        let wanted = if entries == 0 { self.slice_writes * 2 } else { entries / ENTRIES_PER_WRITE };
-        self.slice_writes = wanted.clamp(SLICE_WRITES_MIN, SLICE_WRITES_MAX);
-        *writes_left = self.slice_writes.min(*writes_left);
-        if let Some(open) = &mut shift.lane.open_run {
-            open.age_in_writes += *writes_left;
-        }
-        shift.write_slice(writes_left);
-        shift.lane.trim_menu();
-        around.log.reclaim_behind(&self.cursor);
-        shift.do_chores();
-        if shift.lane.queue.is_empty() && shift.lane.open_run.is_none() {
-            log_progress
+        let lane = &mut *slice.lane;
+        let wanted =
+            if taken.entries == 0 { lane.slice_writes * 2 } else { taken.entries / ENTRIES_PER_WRITE };
+        lane.slice_writes = wanted.clamp(SLICE_WRITES_MIN, SLICE_WRITES_MAX);
+        *writes_left = lane.slice_writes.min(*writes_left);
+        lane.intake.age_open_run(*writes_left);
+        slice.budget = WRITING_BUDGET;
+        slice.write_in_turn(writes_left);
+
+        slice.budget = CHORES_BUDGET;
+        slice.do_chores();
+
+        self.charge.set(self.store.held_bytes());
+        let is_done = taken.is_at_end && self.queue.len() == 0 && self.overgrown.is_empty();
+        if is_done && self.unchecked == 0 && !self.intake.has_open_run() && !mailbox.has_chores() {
+            Needs::Nothing
         } else {
-            Progress::MoreToDo
+            Needs::AnotherSlice
         }
     }
 }
 
-impl Outputs {
+impl Slice<'_> {
     #[inline]
-    pub(super) fn enqueue(&mut self, index: usize) {
-        self.outboxes[index].turn = Turn::Queued;
-        self.queue.push_back(Queued {
-            index: index as u32,
-            position: self.position,
-            menu_number: self.menu.next_number(),
-        });
-    }
-
-    /// An outbox picks only while it is in the queue, so the first one there has the oldest picks.
-    #[inline]
-    fn trim_menu(&mut self) {
-        let oldest = self.queue.front().map_or(self.menu.next_number(), |first| first.menu_number);
-        self.menu.remove_before(oldest, &mut self.store);
-    }
-
-    /// Only a lagging subscriber holds a segment for long.
-    fn compact(&mut self) {
-        for &index in &self.lagging {
-            self.outboxes[index as usize].backlog.compact(&mut self.store);
-        }
-        self.compact_at_bytes = self.store.held_bytes() * 2 + COMPACTION_STEP_BYTES;
-    }
-
-    fn shrink(&mut self) {
-        self.store.shrink();
-        self.compact();
-        for outbox in &mut self.outboxes {
-            outbox.backlog.shrink();
-            outbox.picks.shrink();
-        }
-        self.menu.shrink();
-        self.queue.shrink_to_fit();
-        self.lagging.shrink_to_fit();
-        (self.gather_buffer, self.picked_spans) = Default::default();
-    }
-}
-
-impl Shift<'_> {
     fn do_chores(&mut self) {
-        let lane = &mut *self.lane;
-        lane.compact_at_bytes =
-            lane.compact_at_bytes.min(lane.store.held_bytes() * 2 + COMPACTION_STEP_BYTES);
-        if lane.store.held_bytes() > lane.compact_at_bytes {
-            lane.compact();
-        }
-        if self.mailbox.chores.load(Ordering::Relaxed) != 0 {
-            let chores = self.mailbox.chores.swap(0, Ordering::Relaxed);
-            if chores & Chore::Shrink as u8 != 0 {
-                self.lane.shrink();
+        if self.mailbox.has_chores() {
+            if self.mailbox.take(Chore::Shrink) {
+                self.lane.scratch = Scratch::default();
+                self.lane.queue.waiting.shrink_to_fit();
+                self.lane.overgrown.shrink_to_fit();
+                self.lane.lagging.shrink_to_fit();
             }
-            if chores & Chore::CheckLimits as u8 != 0 {
-                self.check_all_limits();
+            // Starting again before the last check has ended could keep it from ever ending.
+            if self.lane.unchecked == 0 && self.mailbox.take(Chore::CheckLimits) {
+                self.lane.unchecked = self.lane.lagging.len();
             }
         }
-        self.lane.bookkeeping.set(self.lane.bookkeeping_bytes);
+        if self.lane.unchecked > 0 {
+            self.check_lagging();
+        }
     }
 }

@@ -1,83 +1,110 @@
 //! Holds backlogs against `client-output-buffer-limit`.
 
-use super::lane::Shift;
-use super::outbox::{Connection, Turn};
+use super::lane::Slice;
+use super::subscriber::{Standing, State};
 use crate::client::CloseReason;
-use crate::settings::{OutputLimit, Settings, SlowPolicy};
-use crate::system::clock::Moment;
+use crate::settings::{OutputLimit, SlowPolicy};
 
 /// While a subscriber that keeps up has this much waiting, the lane writes and takes up nothing.
 /// It is enough for a write to cost little for each byte, and a socket's buffer holds several.
 const HEAVY_BYTES: usize = 256 * 1024;
 
-fn limit_for(connection: &Connection, settings: &Settings) -> OutputLimit {
-    let limits = &settings.output_limits;
-    if connection.profile.is_subscribed { limits.pubsub } else { limits.normal }
-}
+/// The length of a lagging subscriber's backlog is made known each time it has grown by one part in
+/// this many, and at each [`Chore::CheckLimits`](super::Chore::CheckLimits).
+const REPORTS_PER_LENGTH: usize = 64;
+
+const CHECK_STEPS: usize = 30;
 
 fn or_unlimited(limit_bytes: usize) -> usize {
     if limit_bytes == 0 { usize::MAX } else { limit_bytes }
 }
 
-impl Shift<'_> {
-    /// Sets the size above which [`Shift::check_growth`] is called.
+#[inline]
+pub fn hard_limit_bytes(limit: OutputLimit) -> usize {
+    or_unlimited(limit.hard_bytes)
+}
+
+impl Slice<'_> {
+    pub(super) fn limit(&self, index: usize) -> OutputLimit {
+        let limits = &self.environment.settings.output_limits;
+        if self.lane.subscribers[index].profile.is_subscribed { limits.pubsub } else { limits.normal }
+    }
+
+    /// Sets the length above which [`Slice::check_growth`] is called.
     pub(super) fn set_watermark(&mut self, index: usize) {
-        let Some(connection) = &self.lane.connections[index] else { return };
-        let outbox = &mut self.lane.outboxes[index];
-        let hard_bytes = or_unlimited(limit_for(connection, self.around.settings).hard_bytes);
-        let watermark = match connection.lag {
-            None if outbox.turn != Turn::Closed => HEAVY_BYTES.min(hard_bytes / 2),
-            _ => 0,
+        let limit = self.limit(index);
+        let tally = &mut self.lane.tallies[index];
+        tally.watermark = match self.lane.subscribers[index].standing {
+            Standing::KeepsUp => HEAVY_BYTES.min(hard_limit_bytes(limit) / 2),
+            Standing::Heavy => usize::MAX,
+            Standing::Lagging(_) => {
+                let soft_bytes = Some(or_unlimited(limit.soft_bytes)).filter(|&soft| tally.bytes <= soft);
+                let next_report = tally.bytes + tally.bytes / REPORTS_PER_LENGTH;
+                next_report.min(hard_limit_bytes(limit)).min(soft_bytes.unwrap_or(usize::MAX))
+            }
         };
-        outbox.watermark_bytes = watermark as u32;
     }
 
-    /// Deals with a backlog that has just grown. `message_bytes` is the size of the addition, if
-    /// that was a single message.
+    /// Looks at those that have passed their watermarks, until the budget is spent.
+    #[inline]
+    pub(super) fn check_overgrown(&mut self) {
+        while !self.budget.is_spent()
+            && let Some(index) = self.lane.overgrown.pop()
+        {
+            self.check_growth(index as usize);
+        }
+    }
+
+    /// Goes on with the check of all lagging subscribers, until the budget is spent.
+    pub(super) fn check_lagging(&mut self) {
+        // From the end, since a removal fills its place with the last, which is then checked already.
+        while !self.budget.is_spent() {
+            let Some(last) = self.lane.unchecked.min(self.lane.lagging.len()).checked_sub(1) else {
+                self.lane.unchecked = 0;
+                return;
+            };
+            self.lane.unchecked = last;
+            self.check_growth(self.lane.lagging[last] as usize);
+        }
+    }
+
+    /// Does what the length of a backlog calls for, and sets its next watermark.
     #[inline(never)]
-    pub(super) fn check_growth(&mut self, index: usize, message_bytes: usize) {
-        let outbox = &mut self.lane.outboxes[index];
-        outbox.move_picks_to_backlog(&self.lane.menu, &mut self.lane.store);
-        let Some(connection) = self.lane.connections[index].as_ref().filter(|_| outbox.turn != Turn::Closed)
-        else {
-            return outbox.backlog.clear(&mut self.lane.store);
-        };
-        if connection.lag.is_none() {
-            let hard_bytes = or_unlimited(limit_for(connection, self.around.settings).hard_bytes);
-            if message_bytes > hard_bytes {
-                return self.enforce(index, hard_bytes, CloseReason::OutputHardLimit);
-            }
-            self.set_heavy(index, true);
-            // The lane's own batching must not be held against a subscriber, so its socket is tried first.
-            while self.lane.outboxes[index].is_heavy && self.lane.outboxes[index].backlog.len() > hard_bytes {
-                self.write(index);
-            }
+    pub(super) fn check_growth(&mut self, index: usize) {
+        self.budget.charge(CHECK_STEPS);
+        let Some(subscriber) = self.lane.subscribers.get_open(index) else { return };
+        if subscriber.client.closure().is_some() {
+            return self.close(index);
         }
-        self.check_limits(index);
-    }
-
-    pub(super) fn check_all_limits(&mut self) {
-        for index in Vec::from_iter(self.lane.lagging.iter().copied()) {
-            match &self.lane.connections[index as usize] {
-                // It was closed while its last output was being written.
-                Some(connection) if connection.client.closure().is_some() => self.close(index as usize),
-                _ => self.check_limits(index as usize),
+        match subscriber.standing {
+            // The lane's own batching must not be held against a subscriber. The limits apply only
+            // if its socket then fails to take the backlog.
+            Standing::KeepsUp => {
+                self.set_watermark(index);
+                let tally = self.lane.tallies[index];
+                if tally.bytes > tally.watermark {
+                    self.set_standing(index, Standing::Heavy);
+                }
+            }
+            Standing::Heavy => {}
+            Standing::Lagging(_) => {
+                self.apply_limits(index);
+                if self.lane.subscribers.state(index) != State::Closed {
+                    self.report_backlog(index);
+                    self.set_watermark(index);
+                }
             }
         }
     }
 
-    /// Only the backlog of a lagging subscriber is its own fault.
-    fn check_limits(&mut self, index: usize) {
-        self.publish_backlog(index);
-        let Some(connection) = &mut self.lane.connections[index] else { return };
-        let limit = limit_for(connection, self.around.settings);
-        let Some(lag) = &mut connection.lag else { return };
-        let len = self.lane.outboxes[index].backlog.len();
-        if len > or_unlimited(limit.hard_bytes) {
+    fn apply_limits(&mut self, index: usize) {
+        let (limit, len) = (self.limit(index), self.lane.tallies[index].bytes);
+        let Standing::Lagging(lag) = &mut self.lane.subscribers[index].standing else { return };
+        if len > hard_limit_bytes(limit) {
             self.enforce(index, limit.hard_bytes, CloseReason::OutputHardLimit);
         } else if len <= or_unlimited(limit.soft_bytes) {
             lag.above_soft_limit_since = None;
-        } else if lag.above_soft_limit_since.get_or_insert_with(Moment::now).elapsed() > limit.soft_time {
+        } else if self.now.since(*lag.above_soft_limit_since.get_or_insert(self.now)) > limit.soft_time {
             lag.above_soft_limit_since = None;
             self.enforce(index, limit.soft_bytes, CloseReason::OutputSoftLimit);
         }
@@ -86,23 +113,59 @@ impl Shift<'_> {
     /// Brings a backlog under `limit_bytes` if the policy allows it, and closes the client if not.
     #[cold]
     fn enforce(&mut self, index: usize, limit_bytes: usize, reason: CloseReason) {
-        let Some(connection) = &self.lane.connections[index] else { return };
-        let (profile, backlog) = (connection.profile, &mut self.lane.outboxes[index].backlog);
-        let policy = profile.slow_policy.unwrap_or(self.around.settings.slow_subscriber_policy);
-        if policy == SlowPolicy::DropOldest && profile.hears_of_losses {
+        if self.may_drop(index) {
+            let lane = &mut *self.lane;
+            let (subscriber, len) = (&mut lane.subscribers[index], &mut lane.tallies[index].bytes);
             // Going well below the limit makes room for many messages at the cost of one pass.
-            let dropped = backlog.drop_oldest(limit_bytes / 4 * 3, profile.protocol, &mut self.lane.store);
-            self.around.stats.local().deliveries_dropped.add(dropped);
+            let lengths = (&mut *len, limit_bytes / 4 * 3);
+            let (backlog, encoding) = (&mut subscriber.backlog, subscriber.profile.encoding);
+            let dropped = backlog.drop_oldest(lengths, encoding, &mut lane.store, &mut self.budget);
+            self.environment.stats.local().deliveries_dropped.add(dropped);
             // If what cannot be dropped leaves little room, there would soon be a pass for each message.
-            if backlog.len() <= limit_bytes
-                && backlog.len() - backlog.leading_message_bytes() <= limit_bytes / 8 * 7
-            {
-                return self.publish_backlog(index);
+            if *len <= limit_bytes && *len - backlog.begun_message_bytes() <= limit_bytes / 8 * 7 {
+                return;
             }
         }
-        connection.client.backlog_bytes.set(backlog.len());
-        connection.client.close(reason);
-        connection.client.backlog_bytes.set(0);
+        self.close_over_limit(index, 0, reason);
+    }
+
+    /// Deals with a message of `len` bytes, which alone is over the subscriber's hard limit.
+    pub(super) fn refuse_message(&mut self, index: usize, len: usize) {
+        if !self.may_drop(index) {
+            return self.close_over_limit(index, len, CloseReason::OutputHardLimit);
+        }
+        let lane = &mut *self.lane;
+        let subscriber = &mut lane.subscribers[index];
+        lane.tallies[index].bytes +=
+            subscriber.backlog.push_loss(subscriber.profile.encoding, &mut lane.store);
+        lane.queue.add_reply(index, subscriber);
+        self.environment.stats.local().deliveries_dropped.add(1);
+        self.check_growth(index);
+    }
+
+    fn may_drop(&self, index: usize) -> bool {
+        let profile = self.lane.subscribers[index].profile;
+        let policy = profile.slow_policy.unwrap_or(self.environment.settings.slow_subscriber_policy);
+        policy == SlowPolicy::DropOldest && profile.hears_of_losses
+    }
+
+    fn close_over_limit(&mut self, index: usize, refused_bytes: usize, reason: CloseReason) {
+        // The client notes what it held at its close, for the log.
+        let client = &self.lane.subscribers[index].client;
+        client.backlog_bytes.set(self.lane.tallies[index].bytes + refused_bytes);
+        client.close(reason);
+        client.backlog_bytes.set(0);
         self.close(index);
+    }
+
+    /// Makes the length of a lagging subscriber's backlog known outside the lane.
+    fn report_backlog(&mut self, index: usize) {
+        let (client, len) = (&self.lane.subscribers[index].client, self.lane.tallies[index].bytes);
+        let before = client.backlog_bytes.get();
+        client.backlog_bytes.set(len);
+        let pause_above = self.environment.settings.client_reply_buffer_limit;
+        if before > pause_above && len <= pause_above {
+            client.wake();
+        }
     }
 }

@@ -2,95 +2,83 @@
 //!
 //! A lane is run by whoever holds its [`Claim`]. That is first the publisher which found it idle,
 //! so that a lone message goes out with no task switch, and the lane's own task for any work beyond
-//! one slice.
+//! one slice. This file does that; the state machine itself starts in [`lane`].
 
 mod backlog;
+mod chunk;
+mod fan_out;
+mod feed;
 mod gather;
 mod intake;
 mod lane;
 mod limits;
-mod outbox;
-mod picks;
+mod mailbox;
+mod merge;
+mod replaying;
 mod store;
+mod subscriber;
+#[cfg(test)]
+mod tests;
 mod writing;
 
 use std::future::poll_fn;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
 
-use crossbeam_queue::SegQueue;
 use crossbeam_utils::CachePadded;
 
+pub use mailbox::{Chore, Mailbox};
+
 use crate::budget::Meter;
-use crate::client::Gauge;
 use crate::log::{Cursor, Log};
-use crate::protocol::frame::{Frame, Via};
+pub use crate::protocol::LOST_CHANNEL;
 use crate::routing::LaneSet;
 use crate::settings::Settings;
 use crate::stats::Stats;
 use crate::sync::{Claim, Held};
-use lane::{Lane, Progress, SLICE_WRITES_MAX};
-
-/// Where a subscriber is told of messages that it lost.
-pub const LOST_CHANNEL: &[u8] = b"__fanwire__:lost";
-
-/// The payload on [`LOST_CHANNEL`] when the number is not known.
-pub const UNKNOWN_LOSS: &str = "unknown";
+use crate::system::clock::Moment;
+use lane::{Lane, Needs, SLICE_WRITES_MAX};
 
 /// How many sockets a publisher writes itself, before its reply and the lanes' tasks.
 const PUBLISHER_WRITES_MAX: usize = 4;
 
-fn loss_notice(payload: &str) -> Frame<'_> {
-    Frame { via: Via::Channel, channel: LOST_CHANNEL, payload: payload.as_bytes() }
-}
-
-/// What a lane needs from the rest of the server while it runs.
+/// What a lane is handed for each slice of work.
 #[derive(Clone, Copy)]
-pub struct Surroundings<'a> {
+pub struct Environment<'a> {
     pub log: &'a Log,
     pub settings: &'a Settings,
     pub stats: &'a Stats,
+    pub clock: &'a dyn Fn() -> Moment,
 }
 
-/// Work for a lane that does not come from the log.
-#[derive(Clone, Copy, Debug)]
-#[repr(u8)]
-pub enum Chore {
-    /// Hold the backlogs against the limits, which time or `CONFIG SET` may have changed.
-    CheckLimits = 1,
-    /// Give back memory that was kept for reuse.
-    Shrink = 2,
-}
+/// Makes the waker that puts the subscriber with a slot index back in its lane's queue.
+type WakerFactory = Box<dyn Fn(usize) -> Waker + Send>;
 
-/// The part of a lane that others reach without its claim.
-#[derive(Debug, Default)]
-pub struct Mailbox {
-    /// Outboxes whose sockets have room again.
-    writable: SegQueue<u32>,
-    chores: AtomicU8,
-    /// Slot indexes that the lane has let go of, for the control plane to reuse.
-    pub free_indexes: SegQueue<u32>,
-    /// Subscribers whose sockets do not keep up. Written by the lane.
-    pub lagging: Gauge,
-}
-
-struct Port {
-    claim: CachePadded<Claim<Lane>>,
+/// A lane as all threads see it.
+struct SharedLane {
+    claim: CachePadded<Claim<(Lane, Cursor)>>,
     mailbox: Mailbox,
 }
 
+type HeldLane<'a> = Held<'a, (Lane, Cursor)>;
+
 /// All lanes of a server.
-pub struct Lanes(Box<[Arc<Port>]>);
+pub struct Lanes(Box<[Arc<SharedLane>]>);
 
 impl Lanes {
     pub fn new(cursors: Vec<Cursor>, meter: &Arc<Meter>) -> Self {
-        let port = |(number, cursor)| {
-            Arc::new_cyclic(|port| Port {
-                claim: CachePadded::new(Claim::new(Lane::new(number, cursor, port.clone(), meter))),
-                mailbox: Mailbox::default(),
+        let new_lane = |(number, cursor)| {
+            Arc::new_cyclic(|shared: &Weak<SharedLane>| {
+                let shared = shared.clone();
+                let new_waker = move |index| Arc::new(SubscriberWaker { lane: shared.clone(), index }).into();
+                let lane = Lane::new(number, Box::new(new_waker), meter);
+                SharedLane {
+                    claim: CachePadded::new(Claim::new((lane, cursor))),
+                    mailbox: Mailbox::default(),
+                }
             })
         };
-        Self(cursors.into_iter().enumerate().map(port).collect())
+        Self(cursors.into_iter().enumerate().map(new_lane).collect())
     }
 
     pub fn mailbox(&self, lane: usize) -> &Mailbox {
@@ -98,18 +86,17 @@ impl Lanes {
     }
 
     pub fn lagging_subscribers(&self) -> usize {
-        self.0.iter().map(|port| port.mailbox.lagging.get()).sum()
+        self.0.iter().map(|lane| lane.mailbox.lagging.get()).sum()
     }
 
     /// Runs one slice, in all, of those of `lanes` that are idle, and leaves the rest to their
     /// tasks. Never waits.
     #[inline]
-    pub fn deliver(&self, lanes: LaneSet, around: Surroundings<'_>) {
+    pub fn deliver(&self, lanes: LaneSet, environment: Environment<'_>) {
         let mut writes_left = PUBLISHER_WRITES_MAX;
-        for port in lanes.iter().map(|lane| &*self.0[lane]) {
-            if let Some(unfinished) =
-                port.claim.notify().and_then(|held| port.run(held, around, &mut writes_left))
-            {
+        for lane in lanes.iter().map(|lane| &*self.0[lane]) {
+            let held = lane.claim.notify();
+            if let Some(unfinished) = held.and_then(|held| lane.run(held, environment, &mut writes_left)) {
                 unfinished.hand_over();
             }
         }
@@ -121,22 +108,22 @@ impl Lanes {
     }
 
     pub fn request(&self, chore: Chore) {
-        for port in &self.0 {
-            // The claim's own ordering publishes this.
-            port.mailbox.chores.fetch_or(chore as u8, Ordering::Relaxed);
-            port.wake();
+        for lane in &self.0 {
+            lane.mailbox.add(chore);
+            lane.wake();
         }
     }
 
-    /// The task of one lane. `with_surroundings` lends it the current settings for each slice.
-    pub async fn serve(&self, lane: usize, with_surroundings: impl Fn(&mut dyn FnMut(Surroundings<'_>))) {
-        let port = &*self.0[lane];
+    /// The task of one lane. `with_environment` lends it the current settings for each slice.
+    pub async fn serve(&self, lane: usize, with_environment: impl Fn(&mut dyn FnMut(Environment<'_>))) {
+        let lane = &*self.0[lane];
         loop {
-            let mut unfinished = Some(poll_fn(|context| port.claim.poll_handed(context)).await);
+            let mut unfinished = Some(poll_fn(|context| lane.claim.poll_handed(context)).await);
             loop {
-                with_surroundings(&mut |around| {
+                with_environment(&mut |environment| {
+                    let mut writes_left = SLICE_WRITES_MAX;
                     unfinished =
-                        unfinished.take().and_then(|held| port.run(held, around, &mut { SLICE_WRITES_MAX }));
+                        unfinished.take().and_then(|held| lane.run(held, environment, &mut writes_left));
                 });
                 if unfinished.is_none() {
                     break;
@@ -148,17 +135,19 @@ impl Lanes {
     }
 }
 
-impl Port {
+impl SharedLane {
     /// Works until the lane is idle and released, or the slice is used up and the claim is returned.
     #[inline]
     fn run<'a>(
         &self,
-        mut held: Held<'a, Lane>,
-        around: Surroundings<'_>,
+        mut held: HeldLane<'a>,
+        environment: Environment<'_>,
         writes_left: &mut usize,
-    ) -> Option<Held<'a, Lane>> {
+    ) -> Option<HeldLane<'a>> {
         while *writes_left > 0 {
-            if held.with(|lane| lane.run_slice(&self.mailbox, around, writes_left)) == Progress::MoreToDo {
+            let needs =
+                held.with(|(lane, cursor)| lane.run_slice(cursor, &self.mailbox, environment, writes_left));
+            if needs == Needs::AnotherSlice {
                 break;
             }
             held = held.release().err()?;
@@ -171,6 +160,21 @@ impl Port {
     fn wake(&self) {
         if let Some(held) = self.claim.notify() {
             held.hand_over();
+        }
+    }
+}
+
+/// Tells a lane that a subscriber can go on. A late call, for a slot in new use, costs one write.
+struct SubscriberWaker {
+    lane: Weak<SharedLane>,
+    index: usize,
+}
+
+impl Wake for SubscriberWaker {
+    fn wake(self: Arc<Self>) {
+        if let Some(lane) = self.lane.upgrade() {
+            lane.mailbox.add_woken(self.index);
+            lane.wake();
         }
     }
 }

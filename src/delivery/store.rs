@@ -1,316 +1,280 @@
-//! The bytes that a lane has yet to write, held once for all of its subscribers.
+//! The messages that several of a lane's subscribers wait for, each held once.
 //!
-//! Frames are appended to segments, and a subscriber's backlog is a list of ranges in them. Only
-//! the lane touches its store, so the counts that keep segments alive are plain integers.
+//! Each subscriber list has feeds of its own, one for each encoding in use, and a subscriber has
+//! one reader in each feed that holds something for it. So a backlog costs the same however many
+//! messages it holds and however its channels interleave, and it keeps alive no other channel's
+//! bytes. Only the lane touches its store, so all counts are plain integers.
 
-use std::sync::Arc;
-
+use ahash::HashMap;
 use slab::Slab;
+use smallvec::SmallVec;
 
-use crate::budget::{Block, Meter};
-use crate::log::RUN_BYTES_MAX;
-use crate::protocol::Protocol;
-use crate::protocol::frame::{self, Frame};
-use crate::system::prefetch::prefetch_value;
+use super::chunk::{Chunk, END, Encoded, Mark, Reader, Sequence, Span};
+use super::feed::{Boundary, Feed, Member};
+use crate::log::Piece;
+use crate::routing::{ListId, Subscribers};
 
-pub const SEGMENT_BYTES: usize = 4 * RUN_BYTES_MAX;
+/// Tables with room for this many entries are part of a lane's fixed cost, and are kept for reuse.
+const SPARE_ENTRIES: usize = 256;
 
-/// How far ahead of its use a span is fetched.
-const PREFETCHED_SPANS: usize = 8;
-
-/// A range of one segment. A span of messages or notices holds whole frames.
-#[derive(Clone, Copy, Debug)]
-pub struct Span {
-    segment: u32,
-    start: u32,
-    len: u32,
-    pub content: Content,
+/// The feeds of one list. It exists while any of them has a chunk.
+struct Audience {
+    id: ListId,
+    /// The version of the list from which the feeds have their members, and when they got them.
+    list: Option<Subscribers>,
+    updated: Sequence,
+    feeds: SmallVec<[Feed; 1]>,
 }
 
-/// What `drop-oldest` may do with a span.
+impl Audience {
+    fn held_bytes(&self) -> usize {
+        let spilled = if self.feeds.spilled() { self.feeds.capacity() * size_of::<Feed>() } else { 0 };
+        spilled + self.feeds.iter().map(Feed::held_bytes).sum::<usize>()
+    }
+}
+
+/// Where a reader is after it has moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Content {
-    Messages,
-    /// Says how many messages were lost here. It may be merged into a later notice.
-    LossNotice,
-    Replies,
-    /// Nothing in it or before it may be dropped.
-    Settled,
+pub enum Reading {
+    Continues,
+    /// It has nothing left, and must be dropped.
+    Finished,
 }
 
-impl Span {
-    #[inline]
-    pub fn len(self) -> usize {
-        self.len as usize
-    }
-
-    /// Grows by `next` if that follows directly.
-    #[inline]
-    pub fn absorb(&mut self, next: Self) -> bool {
-        let follows = self.segment == next.segment
-            && self.start + self.len == next.start
-            && self.content == next.content;
-        if follows {
-            self.len += next.len;
-        }
-        follows
-    }
-
-    /// Its start and its end, each as one number. Different places rarely have the same.
-    #[inline]
-    pub fn marks(self) -> (u32, u32) {
-        let start = self.segment.wrapping_mul(2 * SEGMENT_BYTES as u32).wrapping_add(self.start);
-        (start, start.wrapping_add(self.len))
-    }
-
-    #[inline]
-    pub fn starts_segment(self) -> bool {
-        self.start == 0
-    }
-
-    pub fn split_at(self, len: usize) -> (Self, Self) {
-        let len = len as u32;
-        (Self { len, ..self }, Self { start: self.start + len, len: self.len - len, ..self })
-    }
-}
-
-/// Which open segment takes a frame. Frames that the same subscribers get should be neighbours, so
-/// that their spans merge.
-#[derive(Clone, Copy, Debug)]
-pub enum Tape {
-    Resp2,
-    Resp3,
-    /// For bytes that go to one subscriber.
-    Private,
-}
-
-struct Segment {
-    storage: Storage,
-    /// The summed length of all spans that point here.
-    referenced_bytes: usize,
-    is_open: bool,
-}
-
-enum Storage {
-    Own(Block),
-    /// One large frame, which other lanes may hold too.
-    Shared(Arc<Block>),
-}
-
-impl Segment {
-    #[inline]
-    fn bytes(&self) -> &Vec<u8> {
-        match &self.storage {
-            Storage::Own(block) => &block.bytes,
-            Storage::Shared(block) => &block.bytes,
-        }
-    }
-}
-
-/// Reads many spans, most of which lie in the same segment as the one before.
-struct Reader<'a> {
-    store: &'a Store,
-    segment: Option<(u32, &'a [u8])>,
-}
-
-impl<'a> Reader<'a> {
-    #[inline]
-    fn bytes(&mut self, span: Span) -> &'a [u8] {
-        let bytes = match self.segment {
-            Some((index, bytes)) if index == span.segment => bytes,
-            _ => self.segment.insert((span.segment, self.store.segments[span.segment as usize].bytes())).1,
-        };
-        &bytes[span.start as usize..][..span.len()]
-    }
-}
-
-/// Every method that makes a span gives the caller one reference to it.
+#[derive(Default)]
 pub struct Store {
-    segments: Slab<Segment>,
-    open: [Option<usize>; 3],
-    held_bytes: usize,
-    meter: Arc<Meter>,
+    audiences: Slab<Audience>,
+    audience_keys: HashMap<ListId, u32>,
+    chunks: Slab<Chunk>,
+    last_sequence: Sequence,
+    /// What the audiences and chunks have allocated, and what others have counted here.
+    allocated_bytes: usize,
 }
 
 impl Store {
-    pub fn new(meter: Arc<Meter>) -> Self {
-        Self { segments: Slab::new(), open: [None; 3], held_bytes: 0, meter }
+    #[inline]
+    pub fn next_sequence(&mut self) -> Sequence {
+        self.last_sequence += 1;
+        self.last_sequence
     }
 
+    pub fn last_sequence(&self) -> Sequence {
+        self.last_sequence
+    }
+
+    /// The lane's memory, apart from its fixed costs and from blocks, which have their own charge.
+    #[inline]
     pub fn held_bytes(&self) -> usize {
-        self.held_bytes
+        let table = |capacity: usize, entry_bytes| capacity.saturating_sub(SPARE_ENTRIES) * entry_bytes;
+        self.allocated_bytes
+            + table(self.chunks.capacity(), size_of::<Chunk>())
+            + table(self.audiences.capacity(), size_of::<Audience>() + 2 * size_of::<(ListId, u32)>())
     }
 
+    /// Counts a change in the memory that some part of the lane has allocated.
     #[inline]
-    pub fn bytes(&self, span: Span) -> &[u8] {
-        self.reader().bytes(span)
+    pub fn recount(&mut self, before: usize, after: usize) {
+        self.allocated_bytes = self.allocated_bytes + after - before;
     }
 
-    /// The bytes of many spans, each fetched into the cache some time before it is given out.
+    /// The key of a list's audience. [`Store::remove_if_unused`] must follow the appends to it.
     #[inline]
-    pub fn pieces<'a, 's>(
-        &'a self,
-        spans: impl Iterator<Item = &'s Span> + Clone,
-    ) -> impl Iterator<Item = &'a [u8]> {
-        let (mut reader, mut scout) = (self.reader(), self.reader());
-        let mut ahead = spans.clone().skip(PREFETCHED_SPANS);
-        spans.map(move |&span| {
-            if let Some(&later) = ahead.next() {
-                prefetch_value(scout.bytes(later));
+    pub fn audience(&mut self, id: ListId) -> usize {
+        let key = self.audience_keys.entry(id).or_insert_with(|| {
+            self.audiences.insert(Audience { id, list: None, updated: 0, feeds: SmallVec::new() }) as u32
+        });
+        *key as usize
+    }
+
+    /// Whether the feeds have their members from `list`, and got them after `changed`.
+    #[inline]
+    pub fn is_current(&self, key: usize, list: &Subscribers, changed: Sequence) -> bool {
+        let audience = &self.audiences[key];
+        audience.updated > changed && audience.list.as_ref().is_some_and(|known| known.is_same(list))
+    }
+
+    /// A run must be appended next to each feed that has members.
+    pub fn set_members(&mut self, key: usize, list: &Subscribers, members: &[Member]) {
+        let now = self.next_sequence();
+        let audience = &mut self.audiences[key];
+        self.allocated_bytes -= audience.held_bytes();
+        for member in members {
+            if audience.feeds.iter().all(|feed| feed.encoding != member.encoding) {
+                audience.feeds.push(Feed::new(member.encoding));
             }
-            reader.bytes(span)
-        })
+        }
+        for feed in &mut audience.feeds {
+            let Boundary::Needed { leavers } = feed.set_members(members, audience.updated) else { continue };
+            let Some(last) = feed.last.map(|last| &mut self.chunks[last as usize]) else {
+                assert!(leavers.is_empty(), "a reader keeps the last chunk alive");
+                continue;
+            };
+            self.allocated_bytes -= last.held_bytes();
+            last.seal();
+            if !leavers.is_empty() {
+                assert!(last.leavers.is_empty(), "those who stayed were given another chunk");
+                last.leavers = leavers.into();
+            }
+            self.allocated_bytes += last.held_bytes();
+        }
+        audience.list = Some(list.clone());
+        audience.updated = now;
+        self.allocated_bytes += audience.held_bytes();
     }
 
     #[inline]
-    fn reader(&self) -> Reader<'_> {
-        Reader { store: self, segment: None }
+    pub fn feeds(&self, key: usize) -> &[Feed] {
+        &self.audiences[key].feeds
     }
 
+    /// Appends a run to a feed that has members. Each member that had caught up gets a new reader,
+    /// which `start` must put in its backlog. That returns how much memory it allocated.
     #[inline]
-    pub fn append(&mut self, tape: Tape, bytes: &[u8], content: Content) -> Span {
-        let index = self.segment_with_room(tape, bytes.len());
-        Self::extend(index, &mut self.segments[index], content, |out| out.extend_from_slice(bytes))
-    }
-
-    pub fn encode(&mut self, frame: Frame<'_>, protocol: Protocol, content: Content) -> Span {
-        let index = self.segment_with_room(Tape::Private, frame.encoded_len());
-        Self::extend(index, &mut self.segments[index], content, |out| {
-            let start = out.len();
-            frame.encode(out);
-            frame::translate(&mut out[start..], protocol);
-        })
-    }
-
-    /// Copies a span, and rewrites its RESP2 frames for `protocol`.
-    pub fn copy(&mut self, tape: Tape, span: Span, protocol: Protocol) -> Span {
-        let (from, to) = (span.segment as usize, self.segment_with_room(tape, span.len()));
-        let range = span.start as usize..span.start as usize + span.len();
-        let (source, target) = if from == to {
-            (None, &mut self.segments[to])
-        } else {
-            let (source, target) = self.segments.get2_mut(from, to).expect("both segments are in use");
-            (Some(source.bytes()), target)
+    pub fn append(
+        &mut self,
+        (key, feed_index): (usize, usize),
+        sequence: Sequence,
+        run: Encoded<'_>,
+        messages: usize,
+        mut start: impl FnMut(Reader) -> usize,
+    ) {
+        let last = self.audiences[key].feeds[feed_index].last;
+        let chunk_key = match last.filter(|&last| self.chunks[last as usize].has_room_for(run)) {
+            Some(last) => last,
+            None => self.add_chunk(key, feed_index, run),
         };
-        Self::extend(to, target, span.content, |out| {
-            let start = out.len();
-            match source {
-                Some(source) => out.extend_from_slice(&source[range]),
-                None => out.extend_from_within(range),
+        let feed = &mut self.audiences[key].feeds[feed_index];
+        let chunk = &mut self.chunks[chunk_key as usize];
+        self.allocated_bytes -= chunk.held_bytes();
+        if let (Piece::Owned(bytes), Encoded::Small(run)) = (&mut chunk.piece, run) {
+            bytes.extend_from_slice(run);
+        }
+        let (offset, earlier_messages) = chunk.marks.last().map_or((0, 0), |last| (last.end, last.messages));
+        let mark = chunk.marks.len() as u32;
+        let end = u32::try_from(chunk.len()).expect("longer frames are not queued");
+        chunk.marks.push(Mark { sequence, end, messages: earlier_messages + messages as u32 });
+        self.allocated_bytes += chunk.held_bytes();
+        feed.len += run.len();
+
+        chunk.readers += feed.caught_up.len() as u32;
+        for subscriber in feed.caught_up.drain(..) {
+            self.allocated_bytes += start(Reader { sequence, chunk: chunk_key, mark, offset, subscriber });
+        }
+        debug_assert_eq!(chunk.readers as usize, feed.members.len());
+    }
+
+    fn add_chunk(&mut self, key: usize, feed_index: usize, run: Encoded<'_>) -> u32 {
+        let feed = &mut self.audiences[key].feeds[feed_index];
+        let chunk_key = self.chunks.vacant_key() as u32;
+        let previous_len = feed.last.replace(chunk_key).and_then(|previous| {
+            let previous = &mut self.chunks[previous as usize];
+            self.allocated_bytes -= previous.held_bytes();
+            previous.seal();
+            previous.next = Some(chunk_key);
+            self.allocated_bytes += previous.held_bytes();
+            matches!(previous.piece, Piece::Owned(_)).then(|| previous.len())
+        });
+        let piece = match run {
+            Encoded::Small(_) => Piece::Owned(Vec::with_capacity(feed.chunk_bytes(run, previous_len))),
+            Encoded::Large(block) => Piece::whole(block),
+        };
+        let chunk = Chunk {
+            marks: SmallVec::with_capacity(piece.owned_bytes() / run.len()),
+            piece,
+            readers: (feed.members.len() - feed.caught_up.len()) as u32,
+            next: None,
+            leavers: Box::default(),
+            is_sealed: false,
+            audience: key as u32,
+            feed: feed_index as u8,
+        };
+        self.allocated_bytes += chunk.held_bytes();
+        self.chunks.insert(chunk);
+        chunk_key
+    }
+
+    #[inline]
+    pub fn chunk(&self, reader: &Reader) -> &Chunk {
+        &self.chunks[reader.chunk as usize]
+    }
+
+    /// What a reader has yet to pass of the runs before `bound`, one span for each chunk.
+    #[inline]
+    pub fn spans(&self, reader: &Reader, bound: Sequence) -> impl Iterator<Item = Span<'_>> {
+        let Reader { subscriber, mut mark, mut offset, .. } = *reader;
+        let mut next = Some(reader.chunk);
+        std::iter::from_fn(move || {
+            let chunk = &self.chunks[next? as usize];
+            next = chunk.next_for(subscriber);
+            let mut marks = &chunk.marks[std::mem::take(&mut mark) as usize..];
+            if bound != END && marks.last()?.sequence >= bound {
+                marks = &marks[..marks.partition_point(|mark| mark.sequence < bound)];
+                next = None;
             }
-            frame::translate(&mut out[start..], protocol);
+            let offset = std::mem::take(&mut offset) as usize;
+            (!marks.is_empty()).then(|| Span { bytes: chunk.piece.bytes(), offset, marks })
         })
     }
 
-    pub fn share(&mut self, block: &Arc<Block>) -> Span {
-        let len = block.bytes.len();
-        let index = self.insert(Storage::Shared(Arc::clone(block)), false);
-        self.segments[index].referenced_bytes = len;
-        Span { segment: index as u32, start: 0, len: len as u32, content: Content::Messages }
-    }
-
-    /// Takes one more reference to a span.
+    /// Moves a reader on by `len` bytes, or to its end, and frees what nobody needs any more.
     #[inline]
-    pub fn retain(&mut self, span: Span) {
-        self.segments[span.segment as usize].referenced_bytes += span.len();
-    }
-
-    #[inline]
-    pub fn release(&mut self, span: Span) {
-        self.release_bytes(span.segment as usize, span.len());
-    }
-
-    #[inline]
-    pub fn release_all(&mut self, mut spans: impl Iterator<Item = Span>) {
-        let Some(first) = spans.next() else { return };
-        let (mut segment, mut bytes) = (first.segment, first.len());
-        for span in spans {
-            if span.segment != segment {
-                self.release_bytes(segment as usize, bytes);
-                (segment, bytes) = (span.segment, 0);
-            }
-            bytes += span.len();
-        }
-        self.release_bytes(segment as usize, bytes);
-    }
-
-    #[inline]
-    fn release_bytes(&mut self, index: usize, bytes: usize) {
-        let segment = &mut self.segments[index];
-        segment.referenced_bytes -= bytes;
-        if segment.referenced_bytes == 0 {
-            match &mut segment.storage {
-                Storage::Own(block) if segment.is_open => block.bytes.clear(),
-                _ => self.remove(index),
-            }
+    pub fn advance(&mut self, reader: &mut Reader, mut len: usize) -> Reading {
+        loop {
+            let chunk = &self.chunks[reader.chunk as usize];
+            let Some(beyond) = len.checked_sub(chunk.len() - reader.offset as usize) else {
+                reader.offset += len as u32;
+                let marks = &chunk.marks[reader.mark as usize..];
+                let passed = marks.partition_point(|mark| mark.end <= reader.offset);
+                reader.mark += passed as u32;
+                reader.sequence = marks[passed].sequence;
+                return Reading::Continues;
+            };
+            let Some(next) = self.pass_chunk(reader) else { return Reading::Finished };
+            *reader = Reader { chunk: next, mark: 0, offset: 0, ..*reader };
+            len = beyond;
         }
     }
 
-    /// Whether the span keeps a segment alive that is far larger than private copies would be.
-    pub fn is_wasteful(&self, span: Span) -> bool {
-        let segment = &self.segments[span.segment as usize];
-        !segment.is_open && segment.referenced_bytes < segment.bytes().capacity() / 4
+    /// Takes a reader out of its chunk, and returns the next one that it must read.
+    #[inline]
+    fn pass_chunk(&mut self, reader: &Reader) -> Option<u32> {
+        let chunk = &mut self.chunks[reader.chunk as usize];
+        let next = chunk.next_for(reader.subscriber);
+        if next.is_none() && !chunk.is_last_for(reader.subscriber) {
+            let feed = &mut self.audiences[chunk.audience as usize].feeds[chunk.feed as usize];
+            debug_assert!(feed.caught_up.len() < feed.members.len() && feed.last == Some(reader.chunk));
+            feed.caught_up.push(reader.subscriber);
+        }
+        chunk.readers -= 1;
+        if chunk.readers == 0 {
+            self.remove_chunk(reader.chunk);
+        }
+        next
     }
 
-    /// Gives back the memory that was kept for reuse.
-    pub fn shrink(&mut self) {
-        for tape in [Tape::Resp2, Tape::Resp3, Tape::Private] {
-            self.seal(tape);
-        }
-        self.segments.shrink_to_fit();
+    fn remove_chunk(&mut self, key: u32) {
+        let chunk = self.chunks.remove(key as usize);
+        self.allocated_bytes -= chunk.held_bytes();
+        let feed = &mut self.audiences[chunk.audience as usize].feeds[chunk.feed as usize];
+        feed.len -= chunk.len();
+        feed.last.take_if(|last| *last == key);
+        self.remove_if_unused(chunk.audience as usize);
     }
 
     #[inline]
-    fn extend(
-        index: usize,
-        segment: &mut Segment,
-        content: Content,
-        write: impl FnOnce(&mut Vec<u8>),
-    ) -> Span {
-        let Storage::Own(Block { bytes, .. }) = &mut segment.storage else {
-            unreachable!("shared blocks are full")
-        };
-        let start = bytes.len();
-        write(bytes);
-        segment.referenced_bytes += bytes.len() - start;
-        Span { segment: index as u32, start: start as u32, len: (bytes.len() - start) as u32, content }
-    }
-
-    #[inline]
-    fn segment_with_room(&mut self, tape: Tape, len: usize) -> usize {
-        match self.open[tape as usize] {
-            Some(index) if self.segments[index].bytes().len() + len <= SEGMENT_BYTES => index,
-            _ => self.new_segment(tape, len),
+    pub fn remove_if_unused(&mut self, key: usize) {
+        if self.audiences[key].feeds.iter().any(|feed| feed.len > 0) {
+            return;
         }
-    }
-
-    #[cold]
-    fn new_segment(&mut self, tape: Tape, len: usize) -> usize {
-        let is_open = len <= RUN_BYTES_MAX;
-        let block = Block::new(Vec::with_capacity(if is_open { SEGMENT_BYTES } else { len }), &self.meter);
-        let index = self.insert(Storage::Own(block), is_open);
-        if is_open {
-            self.seal(tape);
-            self.open[tape as usize] = Some(index);
+        let audience = self.audiences.remove(key);
+        self.audience_keys.remove(&audience.id);
+        self.allocated_bytes -= audience.held_bytes();
+        if self.audiences.is_empty() && self.chunks.capacity().max(self.audiences.capacity()) > SPARE_ENTRIES
+        {
+            assert!(self.chunks.is_empty(), "each chunk belongs to a feed");
+            self.chunks = Slab::new();
+            self.audiences = Slab::new();
+            self.audience_keys = HashMap::default();
         }
-        index
-    }
-
-    fn seal(&mut self, tape: Tape) {
-        let Some(index) = self.open[tape as usize].take() else { return };
-        self.segments[index].is_open = false;
-        if self.segments[index].referenced_bytes == 0 {
-            self.remove(index);
-        }
-    }
-
-    fn insert(&mut self, storage: Storage, is_open: bool) -> usize {
-        let segment = Segment { storage, referenced_bytes: 0, is_open };
-        self.held_bytes += segment.bytes().capacity();
-        self.segments.insert(segment)
-    }
-
-    fn remove(&mut self, index: usize) {
-        self.held_bytes -= self.segments.remove(index).bytes().capacity();
     }
 }

@@ -1,184 +1,241 @@
-//! Writes backlogs to their sinks, and keeps track of those that fall behind.
+//! Writes backlogs to their sinks, and moves subscribers from state to state by the results.
 
-use std::io;
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Wake, Waker};
+use std::collections::VecDeque;
+use std::io::{ErrorKind, IoSlice};
+use std::task::{Context, Poll, Waker};
 
-use super::Port;
-use super::gather::gather;
-use super::lane::{Queued, Shift};
-use super::outbox::{Lag, Outbox, Turn};
-use crate::client::CloseReason;
-use crate::system::clock::Moment;
+use super::chunk::END;
+use super::lane::Slice;
+use super::replaying::{Fetched, PLACEHOLDER_BYTES, Replaying};
+use super::subscriber::{Lag, Standing, State, Subscriber, Tally};
+use crate::client::{CloseReason, Sink};
 
 /// A write of this size takes as long as a small one, so it counts as one more in a slice.
 const BYTES_PER_WRITE_COST: usize = 128 * 1024;
 
-impl Shift<'_> {
-    pub fn write_slice(&mut self, writes_left: &mut usize) {
+/// The memory of a [`Lag`], with its waker and its place in the lane's set.
+const LAG_BYTES: usize = size_of::<Lag>() + 64;
+
+/// What came of one write.
+#[derive(Clone, Copy)]
+enum Outcome {
+    /// The sink took all that it was offered.
+    Taken(usize),
+    /// It took only this much, or it holds bytes of its own that it could not pass on.
+    Short(usize),
+    /// Nothing can be written until the subscriber's waker is called.
+    NotReady,
+    Broken,
+}
+
+impl Outcome {
+    #[inline]
+    fn sent(self) -> usize {
+        match self {
+            Self::Taken(sent) | Self::Short(sent) => sent,
+            Self::NotReady | Self::Broken => 0,
+        }
+    }
+}
+
+/// Asking the reactor costs more than trying, so only a subscriber that lags has a waker.
+#[inline]
+fn write_to(sink: &dyn Sink, waker: Option<&Waker>, parts: &[IoSlice<'_>]) -> Outcome {
+    let result = match waker.map(|waker| sink.poll_write(&mut Context::from_waker(waker), parts)) {
+        None => sink.try_write(parts),
+        Some(Poll::Ready(result)) => result,
+        Some(Poll::Pending) => return Outcome::NotReady,
+    };
+    let offered: usize = parts.iter().map(|part| part.len()).sum();
+    match result {
+        Ok(written) if written.bytes < offered || written.needs_flush => Outcome::Short(written.bytes),
+        Ok(written) => Outcome::Taken(written.bytes),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Outcome::Short(0),
+        Err(_) => Outcome::Broken,
+    }
+}
+
+impl Slice<'_> {
+    pub fn write_in_turn(&mut self, writes_left: &mut usize) {
         while *writes_left > 0
-            && let Some(Queued { index, .. }) = self.lane.queue.pop_front()
+            && !self.budget.is_spent()
+            && let Some(index) = self.lane.queue.pop()
         {
-            let index = index as usize;
-            if self.lane.outboxes[index].turn == Turn::Queued {
-                let (sent, turn) = self.write(index);
+            self.budget.charge(1);
+            if self.lane.subscribers.state(index) == State::Queued {
+                let sent = self.write(index);
                 *writes_left = writes_left.saturating_sub(1 + sent / BYTES_PER_WRITE_COST);
-                match turn {
-                    Turn::Queued => self.lane.enqueue(index),
-                    Turn::Idle => self.finish_round(index),
-                    Turn::Blocked => self.lane.outboxes[index].turn = Turn::Blocked,
-                    Turn::Closed => {}
+            }
+        }
+    }
+
+    /// Gives a subscriber its turn, and returns the bytes that were sent.
+    #[inline]
+    fn write(&mut self, index: usize) -> usize {
+        let subscriber = &self.lane.subscribers[index];
+        if subscriber.client.closure().is_some() {
+            self.close(index);
+            return 0;
+        }
+        let outcome = if subscriber.backlog.is_at_placeholder() {
+            self.write_replay(index)
+        } else {
+            self.write_backlog(index)
+        };
+        match outcome {
+            Outcome::Taken(sent) => {
+                self.count_write(index, sent);
+                if self.lane.subscribers[index].backlog.is_empty() {
+                    self.finish_backlog(index);
+                } else {
+                    self.queue_again(index);
                 }
             }
-        }
-    }
-
-    /// One write to one sink. Returns the bytes sent, and what the outbox needs next.
-    #[inline]
-    pub(super) fn write(&mut self, index: usize) -> (usize, Turn) {
-        let lane = &mut *self.lane;
-        let (outbox, Some(connection)) = (&mut lane.outboxes[index], &lane.connections[index]) else {
-            return (0, Turn::Closed);
-        };
-        lane.picked_spans.clear();
-        outbox.picks.for_each(&lane.menu, |span| lane.picked_spans.push(span));
-        let pieces = outbox.backlog.pieces(&lane.store).chain(lane.store.pieces(lane.picked_spans.iter()));
-        let parts = gather(pieces, &mut lane.gather_buffer);
-        let offered: usize = parts.iter().map(|part| part.len()).sum();
-        let result = match &connection.lag {
-            None => connection.sink.try_write(&parts),
-            Some(lag) => match connection.sink.poll_write(&mut Context::from_waker(&lag.waker), &parts) {
-                Poll::Ready(result) => result,
-                Poll::Pending => return (0, Turn::Blocked),
-            },
-        };
-        drop(parts);
-        let (sent, is_full) = match result {
-            Ok(written) => (written.bytes, written.bytes < offered || written.needs_flush),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => (0, true),
-            Err(_) => {
-                connection.client.close(CloseReason::Broken);
+            // The next write is what registers the waker.
+            Outcome::Short(sent) => {
+                self.count_write(index, sent);
+                self.start_lagging(index);
+                self.queue_again(index);
+            }
+            Outcome::NotReady => self.lane.subscribers[index].state = State::Blocked,
+            Outcome::Broken => {
+                self.lane.subscribers[index].client.close(CloseReason::Broken);
                 self.close(index);
-                return (0, Turn::Closed);
             }
-        };
-        if sent == outbox.unsent_bytes() {
-            outbox.picks.clear();
-        } else {
-            outbox.move_picks_to_backlog(&lane.menu, &mut lane.store);
         }
-        outbox.backlog.advance(sent.min(outbox.backlog.len()), &mut lane.store);
-        connection.client.bytes_delivered.add(sent);
-        if connection.lag.is_some() {
-            // A client that is working through its backlog is not idle.
-            connection.client.activity.touch(Moment::now());
-        }
-        let counters = self.around.stats.local();
-        counters.writes.add(1);
-        counters.bytes_out.add(sent);
-        if !is_full && outbox.backlog.is_empty() {
-            if let Some(published) = outbox.waiting_since.take() {
-                counters.record_latency(Moment(published.get()).elapsed());
-            }
-            return (sent, Turn::Idle);
-        }
-        if is_full {
-            self.start_lagging(index);
-        }
-        self.publish_backlog(index);
-        // Even after a short write, the next one is what registers the wake-up.
-        (sent, Turn::Queued)
+        outcome.sent()
     }
 
-    /// The backlog is empty.
     #[inline]
-    fn finish_round(&mut self, index: usize) {
-        self.lane.outboxes[index].turn = Turn::Idle;
-        let Some(connection) = &self.lane.connections[index] else { return };
-        if connection.is_detached {
-            self.close(index);
-        } else if connection.lag.is_some() || self.lane.outboxes[index].is_heavy {
-            self.stop_lagging(index);
-            self.set_heavy(index, false);
-            self.set_watermark(index);
-        }
+    fn write_backlog(&mut self, index: usize) -> Outcome {
+        let lane = &mut *self.lane;
+        let Subscriber { backlog, sink, standing, .. } = &mut lane.subscribers[index];
+        let (waker, bound) = match standing {
+            Standing::Lagging(lag) => {
+                (Some(&lag.waker), lag.replays.front().map_or(END, |next| next.sequence))
+            }
+            Standing::KeepsUp | Standing::Heavy => (None, END),
+        };
+        let len = &mut lane.tallies[index].bytes;
+        let mut outcome = Outcome::NotReady;
+        backlog.send((*len, bound), &mut lane.store, &mut lane.scratch, &mut self.budget, |parts| {
+            outcome = write_to(&**sink, waker, parts);
+            outcome.sent()
+        });
+        *len -= outcome.sent();
+        debug_assert_eq!(*len == 0, backlog.is_empty());
+        outcome
     }
 
-    fn start_lagging(&mut self, index: usize) {
+    fn write_replay(&mut self, index: usize) -> Outcome {
         let lane = &mut *self.lane;
-        let Some(connection) = lane.connections[index].as_mut().filter(|connection| connection.lag.is_none())
+        let Subscriber { backlog, sink, standing: Standing::Lagging(lag), .. } = &mut lane.subscribers[index]
         else {
-            return;
+            unreachable!("a subscriber with a replay lags")
         };
-        let waker = Waker::from(Arc::new(Writable { port: lane.port.clone(), index: index as u32 }));
-        connection.lag = Some(Box::new(Lag { waker, above_soft_limit_since: None, bookkeeping_bytes: 0 }));
-        lane.lagging.insert(index as u32);
-        self.mailbox.lagging.set(lane.lagging.len());
-        self.set_heavy(index, false);
-        self.set_watermark(index);
-    }
-
-    fn stop_lagging(&mut self, index: usize) {
-        let lane = &mut *self.lane;
-        let Some(connection) = &mut lane.connections[index] else { return };
-        let Some(lag) = connection.lag.take() else { return };
-        lane.bookkeeping_bytes -= lag.bookkeeping_bytes;
-        lane.outboxes[index].backlog.shrink();
-        lane.lagging.swap_remove(&(index as u32));
-        self.mailbox.lagging.set(lane.lagging.len());
-        connection.client.backlog_bytes.set(0);
-        // Its task may have stopped reading because of the backlog.
-        connection.client.wake();
+        let replay = lag.replays.front_mut().expect("each placeholder has its replay");
+        let held_before = replay.held_bytes();
+        let fetched = replay.fetch(&lag.waker, &mut self.budget);
+        // Even with no pieces, since the sink may hold bytes of the last write.
+        let outcome = write_to(&**sink, Some(&lag.waker), &replay.parts(&mut lane.scratch.buffer));
+        replay.remove_sent(outcome.sent());
+        lane.store.recount(held_before, replay.held_bytes());
+        match (fetched, outcome) {
+            (Fetched::NotReady, Outcome::Taken(0)) => return Outcome::NotReady,
+            (Fetched::Ended, Outcome::Taken(_)) => {
+                lane.store.recount(replay.held_bytes(), 0);
+                lag.replays.pop_front();
+                backlog.pop_placeholder(&mut lane.store);
+                lane.tallies[index].bytes -= PLACEHOLDER_BYTES;
+            }
+            _ => {}
+        }
+        outcome
     }
 
     #[inline]
-    pub(super) fn set_heavy(&mut self, index: usize, is_heavy: bool) {
-        let was_heavy = std::mem::replace(&mut self.lane.outboxes[index].is_heavy, is_heavy);
-        self.lane.heavy_outboxes = self.lane.heavy_outboxes + usize::from(is_heavy) - usize::from(was_heavy);
+    fn count_write(&mut self, index: usize, sent: usize) {
+        self.now = (self.environment.clock)();
+        let subscriber = &self.lane.subscribers[index];
+        subscriber.client.bytes_delivered.add(sent);
+        if subscriber.is_lagging() {
+            // A client that is working through its backlog is not idle.
+            subscriber.client.activity.touch(self.now);
+        }
+        let counters = self.environment.stats.local();
+        counters.writes.add(usize::from(sent > 0));
+        counters.bytes_out.add(sent);
     }
 
-    /// Makes a lagging subscriber's backlog known outside the lane.
-    pub(super) fn publish_backlog(&mut self, index: usize) {
-        let lane = &mut *self.lane;
-        let Some(connection) = &mut lane.connections[index] else { return };
-        let Some(lag) = &mut connection.lag else { return };
-        let backlog = &lane.outboxes[index].backlog;
-        let before = std::mem::replace(&mut lag.bookkeeping_bytes, backlog.bookkeeping_bytes());
-        lane.bookkeeping_bytes = lane.bookkeeping_bytes + lag.bookkeeping_bytes - before;
-        let before = connection.client.backlog_bytes.get();
-        connection.client.backlog_bytes.set(backlog.len());
-        let pause_above = self.around.settings.client_reply_buffer_limit;
-        if before > pause_above && backlog.len() <= pause_above {
-            connection.client.wake();
+    fn queue_again(&mut self, index: usize) {
+        self.lane.queue.push(index, &mut self.lane.subscribers[index]);
+        self.check_growth(index);
+    }
+
+    #[inline]
+    fn finish_backlog(&mut self, index: usize) {
+        let subscriber = &mut self.lane.subscribers[index];
+        subscriber.state = State::Idle;
+        if let Some(published) = subscriber.waiting_since.take() {
+            self.environment.stats.local().record_latency(self.now.since(published));
         }
+        if subscriber.is_detached {
+            self.close(index);
+        } else if !matches!(subscriber.standing, Standing::KeepsUp) {
+            self.set_standing(index, Standing::KeepsUp);
+        }
+    }
+
+    pub(super) fn start_lagging(&mut self, index: usize) {
+        if !self.lane.subscribers[index].is_lagging() {
+            let waker = (self.lane.new_waker)(index);
+            let lag = Lag { waker, above_soft_limit_since: None, replays: VecDeque::new() };
+            self.set_standing(index, Standing::Lagging(Box::new(lag)));
+        }
+    }
+
+    /// The only place where a standing changes, so that the lane's counts of them stay true.
+    pub(super) fn set_standing(&mut self, index: usize, standing: Standing) {
+        let lane = &mut *self.lane;
+        let subscriber = &mut lane.subscribers[index];
+        match std::mem::replace(&mut subscriber.standing, standing) {
+            Standing::KeepsUp => {}
+            Standing::Heavy => lane.heavy_subscribers -= 1,
+            Standing::Lagging(lag) => {
+                lane.store
+                    .recount(LAG_BYTES + lag.replays.iter().map(Replaying::held_bytes).sum::<usize>(), 0);
+                lane.lagging.swap_remove(&(index as u32));
+                subscriber.client.backlog_bytes.set(0);
+                // Its task may have stopped reading because of the backlog.
+                subscriber.client.wake();
+            }
+        }
+        match subscriber.standing {
+            Standing::KeepsUp => {}
+            Standing::Heavy => lane.heavy_subscribers += 1,
+            Standing::Lagging(_) => {
+                lane.store.recount(0, LAG_BYTES);
+                lane.lagging.insert(index as u32);
+            }
+        }
+        self.mailbox.lagging.set(lane.lagging.len());
+        self.set_watermark(index);
     }
 
     /// Discards the output and takes no more. The slot is given up once it is also detached.
     pub(super) fn close(&mut self, index: usize) {
-        self.stop_lagging(index);
-        self.set_heavy(index, false);
+        self.set_standing(index, Standing::KeepsUp);
         let lane = &mut *self.lane;
-        lane.outboxes[index].backlog.clear(&mut lane.store);
-        lane.outboxes[index] = Outbox::default();
-        if let Some(connection) = lane.connections[index].take_if(|connection| connection.is_detached) {
-            drop(connection.sink);
+        let subscriber = &mut lane.subscribers[index];
+        subscriber.state = State::Closed;
+        subscriber.backlog.clear(&mut lane.store, &mut self.budget);
+        lane.tallies[index] = Tally::default();
+        lane.members_changed = lane.store.next_sequence();
+        if subscriber.is_detached {
+            let Subscriber { client, sink, .. } = lane.subscribers.remove(index);
+            drop(sink);
             self.mailbox.free_indexes.push(index as u32);
-            connection.client.release();
-        }
-    }
-}
-
-/// Tells a lane that a socket has room again. A late call, for a slot in new use, costs one write.
-struct Writable {
-    port: Weak<Port>,
-    index: u32,
-}
-
-impl Wake for Writable {
-    fn wake(self: Arc<Self>) {
-        if let Some(port) = self.port.upgrade() {
-            port.mailbox.writable.push(self.index);
-            port.wake();
+            client.release();
         }
     }
 }

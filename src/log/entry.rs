@@ -6,20 +6,17 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::budget::{Block, Meter};
+use super::{LARGE_FRAME_BYTES_MIN, LargeFrame, Replay};
+use crate::budget::Meter;
 use crate::client::Client;
 use crate::client::Sink;
-use crate::protocol::Protocol;
+use crate::protocol::Encoding;
 use crate::protocol::frame::{Frame, Via};
 use crate::routing::{LaneSet, Name, Slot, Subscribers};
 use crate::settings::SlowPolicy;
 use crate::system::clock::Moment;
 
-/// A frame of this size gets a block of its own, which the lanes share. Smaller ones are copied by
-/// each lane, so that a backlog of them is a few long ranges and keeps no entry alive.
-const LARGE_FRAME_BYTES_MIN: usize = 8 * 1024;
-
-/// A run is copied in one piece, so it must be small beside a lane's segment.
+/// A run is copied in one piece, and parsed when a drop ends within it, so it must be small.
 pub const RUN_BYTES_MAX: usize = 32 * 1024;
 
 /// Past this, frames are left for the lanes to encode. One message can match any number of
@@ -45,6 +42,9 @@ pub enum Instruction {
     Attach(Mutex<Option<Attachment>>),
     /// Replies, and how to deliver to the connection from then on.
     Reply { bytes: Vec<u8>, profile: Profile },
+    /// A place in the output for a replay, in the encoding that the connection has by then. The lane
+    /// takes the source out.
+    Replay(Mutex<Option<Box<dyn Replay>>>),
     /// The last instruction for a slot: write what is queued, unless the client was closed, and let go.
     Detach,
 }
@@ -57,7 +57,7 @@ pub struct Attachment {
 /// What a lane must know of a connection's state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Profile {
-    pub protocol: Protocol,
+    pub encoding: Encoding,
     /// Decides which class of `client-output-buffer-limit` applies.
     pub is_subscribed: bool,
     /// Whether it subscribes to the channel where losses are announced.
@@ -71,11 +71,14 @@ pub struct Run {
     pub to: Subscribers,
     pub frames: Frames,
     pub messages: usize,
+    /// If its channel is kept: how many kept messages of the entry come before its first. The ids
+    /// of its messages follow one another.
+    pub kept: Option<u32>,
 }
 
 pub enum Frames {
     Small(Range<usize>),
-    Large(Arc<Block>),
+    Large(Box<LargeFrame>),
     Unencoded(Box<Unencoded>),
     /// Announces a gap of unknown size, and is never dropped.
     UnknownLoss,
@@ -161,22 +164,23 @@ impl Entry {
         self.instructions.push((slot, instruction));
     }
 
+    /// Adds one message for one list. `kept` is as in a [`Run`].
     #[inline]
-    pub fn message(&mut self, to: &Subscribers, frame: Frame<'_>, meter: &Arc<Meter>) {
+    pub fn message(&mut self, to: &Subscribers, frame: Frame<'_>, kept: Option<u32>, meter: &Arc<Meter>) {
         let len = frame.encoded_len();
         let start = self.small_frames.len();
         let frames = if start + self.other_bytes > ENCODED_BYTES_MAX {
             self.leave_unencoded(frame)
         } else if len >= LARGE_FRAME_BYTES_MIN {
-            let mut bytes = Vec::with_capacity(len);
-            frame.encode(&mut bytes);
             self.other_bytes += len;
-            Frames::Large(Arc::new(Block::new(bytes, meter)))
+            Frames::Large(Box::new(LargeFrame::new(frame, meter)))
         } else {
             frame.encode(&mut self.small_frames);
-            if let Some(Run { to: last_to, frames: Frames::Small(run), messages }) = self.runs.last_mut()
+            if let Some(Run { to: last_to, frames: Frames::Small(run), messages, kept: first }) =
+                self.runs.last_mut()
                 && last_to.is_same(to)
                 && run.len() + len <= RUN_BYTES_MAX
+                && first.map(|first| first + *messages as u32) == kept
             {
                 run.end += len;
                 *messages += 1;
@@ -184,13 +188,13 @@ impl Entry {
             }
             Frames::Small(start..start + len)
         };
-        self.run(to, frames);
+        self.lanes.add(to.lanes());
+        self.runs.push(Run { to: to.clone(), frames, messages: 1, kept });
     }
 
-    #[inline]
     pub fn run(&mut self, to: &Subscribers, frames: Frames) {
         self.lanes.add(to.lanes());
-        self.runs.push(Run { to: to.clone(), frames, messages: 1 });
+        self.runs.push(Run { to: to.clone(), frames, messages: 1, kept: None });
     }
 
     /// Moves the messages of `later` behind this entry's.

@@ -1,12 +1,16 @@
 //! The log, whose order is the server's order. Each entry carries the routes in force after it.
 
 mod entry;
+mod large;
+mod replay;
 
 use std::sync::Arc;
 
 use tokio::sync::{Mutex, Notify};
 
 pub use entry::{Attachment, Entry, Frames, Instruction, Profile, RUN_BYTES_MAX, Run};
+pub use large::{LARGE_FRAME_BYTES_MIN, LargeFrame};
+pub use replay::{Piece, Replay};
 
 use crate::routing::{LaneSet, Routes};
 use crate::sync::{self, Queue};

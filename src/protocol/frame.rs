@@ -1,8 +1,6 @@
 //! The frames that carry messages to subscribers. They are encoded in RESP2; RESP3 differs in the
 //! first byte alone.
 
-use super::Protocol;
-
 /// One message as a subscriber receives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame<'a> {
@@ -18,6 +16,9 @@ pub enum Via<'a> {
     Shard,
     Pattern(&'a [u8]),
 }
+
+/// The first byte of a frame in RESP3.
+pub(super) const PUSH_MARKER: u8 = b'>';
 
 const MESSAGE: &[u8] = b"*3\r\n$7\r\nmessage\r\n";
 const SMESSAGE: &[u8] = b"*3\r\n$8\r\nsmessage\r\n";
@@ -64,26 +65,6 @@ impl<'a> Frame<'a> {
         let (channel, rest) = take_bulk(rest)?;
         let (payload, rest) = take_bulk(rest)?;
         Some((Self { via, channel, payload }, frames.len() - rest.len()))
-    }
-}
-
-/// The length of each whole frame in `frames`.
-pub fn lengths(mut frames: &[u8]) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let (_, len) = Frame::decode(frames)?;
-        frames = &frames[len..];
-        Some(len)
-    })
-}
-
-/// Rewrites whole RESP2 frames, in place, for `protocol`.
-pub fn translate(mut frames: &mut [u8], protocol: Protocol) {
-    if protocol == Protocol::Resp2 {
-        return;
-    }
-    while let Some((_, len)) = Frame::decode(frames) {
-        frames[0] = b'>';
-        frames = &mut frames[len..];
     }
 }
 
@@ -138,15 +119,5 @@ mod tests {
                 assert!((0..bytes.len()).all(|cut| Frame::decode(&bytes[..cut]).is_none()));
             }
         }
-    }
-
-    #[test]
-    fn resp3_changes_the_first_byte_of_each_frame() {
-        let mut bytes = Vec::new();
-        for _ in 0..2 {
-            Frame { via: Via::Channel, channel: b"*", payload: b"*3" }.encode(&mut bytes);
-        }
-        translate(&mut bytes, Protocol::Resp3);
-        assert_eq!(bytes, b">3\r\n$7\r\nmessage\r\n$1\r\n*\r\n$2\r\n*3\r\n".repeat(2));
     }
 }

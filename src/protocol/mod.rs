@@ -1,11 +1,13 @@
 //! The Redis protocol, RESP2 and RESP3. Bytes go in and values come out; nothing here does I/O.
 
+mod encoding;
 pub mod frame;
 mod id;
 mod reply;
 mod request;
 mod words;
 
+pub use encoding::{Encoding, LOST_CHANNEL, Tag};
 pub use id::Id;
 pub use reply::Replies;
 pub use request::{Args, Parsed, Parser, RequestLimits, parse_integer};

@@ -9,7 +9,7 @@ mod subscribers;
 pub use name::Name;
 pub use name_map::NameMap;
 pub use patterns::PatternIndex;
-pub use subscribers::{LANES_MAX, LaneSet, Remaining, Slot, Subscribers};
+pub use subscribers::{LANES_MAX, LaneSet, ListId, Remaining, Slot, Subscribers};
 
 /// How many lookups are [warmed](Routes::warm) at once.
 pub const WARMED_LOOKUPS: usize = 32;

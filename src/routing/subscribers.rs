@@ -1,6 +1,7 @@
 //! The subscribers of one channel or pattern, as a copy-on-write snapshot.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// One bit of a [`LaneSet`] for each.
 pub const LANES_MAX: usize = 64;
@@ -72,10 +73,22 @@ pub enum Subscribers {
     Many(Arc<Tree>),
 }
 
+/// Tells the versions of one list from those of any other, for as long as it has several slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ListId(u64);
+
+impl ListId {
+    fn new() -> Self {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self(NEXT.fetch_add(1, Ordering::Relaxed))
+    }
+}
+
 /// A B-tree of slots. Nodes go away when they are empty and are never merged: slots are reused, so
 /// the tree's size is bounded by the number of connections.
 #[derive(Clone, Debug)]
 pub struct Tree {
+    id: ListId,
     len: usize,
     lanes: LaneSet,
     root: Node,
@@ -102,6 +115,14 @@ impl Subscribers {
         match self {
             Self::One(slot) => LaneSet::of(slot.lane()),
             Self::Many(tree) => tree.lanes,
+        }
+    }
+
+    #[inline]
+    pub fn id(&self) -> Option<ListId> {
+        match self {
+            Self::One(_) => None,
+            Self::Many(tree) => Some(tree.id),
         }
     }
 
@@ -139,7 +160,7 @@ impl Subscribers {
                 let root = Node::Leaf(vec![slot.min(*other), slot.max(*other)]);
                 let mut lanes = LaneSet::of(slot.lane());
                 lanes.add(LaneSet::of(other.lane()));
-                *self = Self::Many(Arc::new(Tree { len: 2, lanes, root }));
+                *self = Self::Many(Arc::new(Tree { id: ListId::new(), len: 2, lanes, root }));
             }
             Self::Many(tree) => {
                 let tree = Arc::make_mut(tree);

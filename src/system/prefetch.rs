@@ -34,11 +34,3 @@ pub fn prefetch_value<T: ?Sized>(value: &T) {
 pub fn prefetch_counts<T: ?Sized>(shared: &Arc<T>) {
     prefetch(Arc::as_ptr(shared).cast::<u8>().wrapping_sub(2 * size_of::<usize>()));
 }
-
-/// Asks for the room into which a list that ends with `last` will grow.
-#[inline(always)]
-pub fn prefetch_after<T>(last: Option<&T>) {
-    if let Some(last) = last {
-        prefetch(std::ptr::from_ref(last).cast::<u8>().wrapping_add(CACHE_LINE_BYTES));
-    }
-}

@@ -1,0 +1,232 @@
+//! Queues one run for each of a lane's subscribers in a list.
+
+use std::cell::OnceCell;
+use std::sync::Arc;
+
+use super::backlog::Content;
+use super::chunk::{Encoded, FRAME_BYTES_MAX};
+use super::feed::Member;
+use super::lane::Slice;
+use super::limits::hard_limit_bytes;
+use super::subscriber::{State, Tally};
+use crate::budget::{Budget, Meter};
+use crate::log::{LARGE_FRAME_BYTES_MIN, LargeFrame};
+use crate::protocol::{Encoding, Id};
+use crate::routing::{ListId, Subscribers};
+use crate::system::clock::Moment;
+
+/// For up to this many subscribers, a copy for each costs less than a feed. Copies last only until
+/// the next write, since a list with a subscriber that lags always gets a feed.
+const COPIES_MAX: usize = 8;
+
+/// No encoding makes a frame longer than this many times its length in RESP2.
+const GROWTH_MAX: usize = 8;
+
+/// What it costs to queue a run once, to start a reader, and to make a subscriber a member.
+const APPEND_STEPS: usize = 10;
+const READER_STEPS: usize = 8;
+const MEMBER_STEPS: usize = 4;
+
+/// Transcoding costs this many times as much as copying.
+const TRANSCODING_COST: usize = 4;
+
+/// A run as its publisher encoded it.
+#[derive(Clone, Copy)]
+pub enum Resp2<'a> {
+    Small(&'a [u8]),
+    Large(&'a LargeFrame),
+}
+
+impl<'a> Resp2<'a> {
+    /// A block of its own would be a waste for a small frame.
+    pub fn of(frame: &'a LargeFrame) -> Self {
+        if frame.resp2().len() < LARGE_FRAME_BYTES_MIN {
+            Self::Small(frame.resp2())
+        } else {
+            Self::Large(frame)
+        }
+    }
+
+    #[inline]
+    fn len(self) -> usize {
+        match self {
+            Self::Small(frames) => frames.len(),
+            Self::Large(frame) => frame.resp2().len(),
+        }
+    }
+}
+
+/// A run during its fan-out. It is transcoded when the first subscriber needs an encoding.
+pub struct Outgoing<'a> {
+    resp2: Resp2<'a>,
+    messages: usize,
+    first_id: Option<Id>,
+    published: Moment,
+    /// By [`Encoding`], for a small run.
+    transcoded: [OnceCell<Vec<u8>>; Encoding::ALL.len()],
+}
+
+impl<'a> Outgoing<'a> {
+    #[inline]
+    pub fn new(resp2: Resp2<'a>, messages: usize, first_id: Option<Id>, published: Moment) -> Self {
+        Self { resp2, messages, first_id, published, transcoded: Default::default() }
+    }
+
+    /// Also pays for the copy that the caller will make of a small run.
+    #[inline]
+    fn encoded(&self, encoding: Encoding, meter: &Arc<Meter>, budget: &mut Budget) -> Encoded<'_> {
+        let steps = Budget::steps_for_bytes(self.resp2.len());
+        budget.charge(APPEND_STEPS);
+        match self.resp2 {
+            Resp2::Small(frames) if encoding == Encoding::Resp2 => {
+                budget.charge(steps);
+                Encoded::Small(frames)
+            }
+            Resp2::Small(frames) => {
+                budget.charge(steps);
+                Encoded::Small(self.transcoded[encoding as usize].get_or_init(|| {
+                    budget.charge(steps * TRANSCODING_COST);
+                    encoding.transcode(frames, self.first_id)
+                }))
+            }
+            Resp2::Large(frame) => {
+                budget.charge(if encoding == Encoding::Resp2 { 0 } else { steps * TRANSCODING_COST });
+                Encoded::Large(frame.block(encoding, self.first_id, meter))
+            }
+        }
+    }
+}
+
+impl Slice<'_> {
+    #[inline]
+    pub(super) fn fan_out(&mut self, list: &Subscribers, run: &Outgoing<'_>) {
+        let limit_bytes = hard_limit_bytes(self.environment.settings.output_limits.pubsub);
+        if run.messages == 1 && run.resp2.len() > limit_bytes.min(FRAME_BYTES_MAX) / GROWTH_MAX {
+            return self.for_each_open(list, |slice, index| slice.offer_huge_message(index, run));
+        }
+        match list.id() {
+            Some(id) if list.count() > COPIES_MAX || self.has_lagging_subscriber(list) => {
+                self.share(id, list, run)
+            }
+            _ => self.for_each_open(list, |slice, index| slice.copy(index, run)),
+        }
+    }
+
+    /// Appends a run to the list's feeds. Only a member that had read all of its feed needs more
+    /// than an addition to its tally.
+    fn share(&mut self, id: ListId, list: &Subscribers, run: &Outgoing<'_>) {
+        let audience = self.lane.store.audience(id);
+        if !self.lane.store.is_current(audience, list, self.lane.members_changed) {
+            self.update_members(audience, list);
+        }
+        let lane = &mut *self.lane;
+        let sequence = lane.store.next_sequence();
+        for at in 0..lane.store.feeds(audience).len() {
+            let feed = &lane.store.feeds(audience)[at];
+            if feed.members.is_empty() {
+                continue;
+            }
+            self.budget.charge(feed.members.len() / 2 + feed.caught_up.len() * READER_STEPS);
+            let encoded = run.encoded(feed.encoding, &lane.meter, &mut self.budget);
+            let (len, tallies) = (encoded.len(), &mut lane.tallies[..]);
+            for &index in &feed.members {
+                add_to_tally(&mut tallies[index as usize], len, || lane.overgrown.push(index));
+            }
+            lane.store.append((audience, at), sequence, encoded, run.messages, |reader| {
+                let index = reader.subscriber as usize;
+                let subscriber = &mut lane.subscribers[index];
+                lane.queue.add_messages(index, subscriber, run.published);
+                subscriber.backlog.add_reader(reader)
+            });
+        }
+        lane.store.remove_if_unused(audience);
+    }
+
+    fn update_members(&mut self, audience: usize, list: &Subscribers) {
+        let mut members = Vec::with_capacity(list.count());
+        self.for_each_open(list, |slice, index| {
+            let subscriber = &slice.lane.subscribers[index];
+            members.push(Member {
+                index: index as u32,
+                encoding: subscriber.profile.encoding,
+                settled: subscriber.backlog.settled(),
+                is_lagging: subscriber.is_lagging(),
+            });
+        });
+        self.budget.charge(members.len() * MEMBER_STEPS);
+        self.lane.store.set_members(audience, list, &members);
+    }
+
+    /// Makes a run an item of one subscriber's own. A large frame is still shared.
+    #[inline]
+    fn copy(&mut self, index: usize, run: &Outgoing<'_>) {
+        let lane = &mut *self.lane;
+        let subscriber = &mut lane.subscribers[index];
+        let encoded = run.encoded(subscriber.profile.encoding, &lane.meter, &mut self.budget);
+        subscriber.backlog.push(Content::Messages, encoded, run.messages, &mut lane.store);
+        lane.queue.add_messages(index, subscriber, run.published);
+        add_to_tally(&mut lane.tallies[index], encoded.len(), || lane.overgrown.push(index as u32));
+    }
+
+    /// A message that is larger than a subscriber's hard limit is never queued for it, however fast
+    /// it reads. A backlog can hold only a few that come close, so those need no feed.
+    #[cold]
+    fn offer_huge_message(&mut self, index: usize, run: &Outgoing<'_>) {
+        let limit_bytes = hard_limit_bytes(self.limit(index)).min(FRAME_BYTES_MAX);
+        let mut len = run.resp2.len();
+        if len <= limit_bytes {
+            let encoding = self.lane.subscribers[index].profile.encoding;
+            len = run.encoded(encoding, &self.lane.meter, &mut self.budget).len();
+        }
+        if len <= limit_bytes { self.copy(index, run) } else { self.refuse_message(index, len) }
+    }
+
+    pub(super) fn announce_unknown_loss(&mut self, list: &Subscribers) {
+        let notices = Encoding::ALL.map(|encoding| {
+            let mut notice = Vec::new();
+            encoding.encode_loss(None, &mut notice);
+            notice
+        });
+        self.for_each_open(list, |slice, index| {
+            slice.reply(index, &notices[slice.lane.subscribers[index].profile.encoding as usize]);
+        });
+    }
+
+    pub(super) fn has_open_subscriber(&mut self, list: &Subscribers) -> bool {
+        let mut found = false;
+        self.for_each_open(list, |_, _| found = true);
+        found
+    }
+
+    #[inline]
+    fn has_lagging_subscriber(&mut self, list: &Subscribers) -> bool {
+        let mut found = false;
+        if !self.lane.lagging.is_empty() {
+            self.for_each_open(list, |slice, index| found |= slice.lane.subscribers[index].is_lagging());
+        }
+        found
+    }
+
+    /// Visits this lane's subscribers in a list, in order, but for those that are closed.
+    #[inline]
+    fn for_each_open(&mut self, list: &Subscribers, mut visit: impl FnMut(&mut Self, usize)) {
+        list.for_each_chunk(self.lane.number, |slots| {
+            self.budget.charge(slots.len());
+            for slot in slots {
+                if self.lane.subscribers.state(slot.index()) != State::Closed {
+                    visit(self, slot.index());
+                }
+            }
+        });
+    }
+}
+
+/// Calls `report` when the tally passes its watermark, and not again until that has been set anew.
+#[inline(always)]
+fn add_to_tally(tally: &mut Tally, len: usize, report: impl FnOnce()) {
+    tally.bytes += len;
+    if tally.bytes > tally.watermark {
+        tally.watermark = usize::MAX;
+        report();
+    }
+}
