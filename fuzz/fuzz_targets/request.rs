@@ -16,6 +16,7 @@ fn parse_in_reads(
         let (words, len) = match parser.parse(&input[start..end], limits, &mut args) {
             Ok(Parsed::Array { len }) => (args.iter().map(|arg| arg.to_vec()).collect(), len),
             Ok(Parsed::Inline { words, len }) => (words, len),
+            Ok(Parsed::Long { .. }) => continue,
             Ok(Parsed::Incomplete) if end == input.len() => return (requests, None),
             Ok(Parsed::Incomplete) => {
                 end = input.len().min(end + read_bytes);

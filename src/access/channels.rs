@@ -5,6 +5,7 @@ use std::sync::Arc;
 use ahash::AHashSet;
 
 use super::error::Fault;
+use crate::budget::{Budget, Exhausted};
 use crate::routing::glob;
 
 const PATTERNS_MAX: usize = 100_000;
@@ -28,6 +29,9 @@ pub(super) struct ChannelRules {
     literals: AHashSet<Arc<[u8]>>,
     prefixes: Vec<Box<[u8]>>,
     globs: Vec<Arc<[u8]>>,
+    /// The summed length of the prefixes, and of the globs.
+    prefix_bytes: usize,
+    glob_bytes: usize,
 }
 
 impl ChannelRules {
@@ -53,8 +57,14 @@ impl ChannelRules {
         self.texts.insert(shared.clone());
         match pattern.iter().position(|byte| b"*?[\\".contains(byte)) {
             None => drop(self.literals.insert(shared)),
-            Some(at) if &pattern[at..] == b"*" => self.prefixes.push(pattern[..at].into()),
-            Some(_) => self.globs.push(shared),
+            Some(at) if &pattern[at..] == b"*" => {
+                self.prefix_bytes += at;
+                self.prefixes.push(pattern[..at].into());
+            }
+            Some(_) => {
+                self.glob_bytes += pattern.len();
+                self.globs.push(shared);
+            }
         }
         Ok(())
     }
@@ -69,16 +79,39 @@ impl ChannelRules {
     }
 
     #[inline]
-    pub fn allows_channel(&self, channel: &[u8]) -> bool {
-        self.all
-            || self.prefixes.iter().any(|prefix| channel.starts_with(prefix))
-            || self.literals.contains(channel)
-            || self.globs.iter().any(|pattern| glob::matches(pattern, channel))
+    pub fn allows_channel(&self, channel: &[u8], budget: &mut Budget) -> Result<bool, Exhausted> {
+        if self.all {
+            return Ok(true);
+        }
+        budget.spend(self.prefixes.len() + Budget::steps_for_bytes(self.prefix_bytes + channel.len()))?;
+        if self.prefixes.iter().any(|prefix| channel.starts_with(prefix)) || self.literals.contains(channel) {
+            return Ok(true);
+        }
+        for pattern in &self.globs {
+            if glob::matches_after(0, pattern, channel, budget)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     #[inline]
-    pub fn allows_pattern(&self, pattern: &[u8]) -> bool {
-        self.all || self.texts.contains(pattern)
+    pub fn allows_pattern(&self, pattern: &[u8], budget: &mut Budget) -> Result<bool, Exhausted> {
+        if self.all {
+            return Ok(true);
+        }
+        budget.spend_bytes(pattern.len())?;
+        Ok(self.texts.contains(pattern))
+    }
+
+    pub fn len(&self) -> usize {
+        self.listed.len()
+    }
+
+    /// No fewer steps than it takes to check `names` names of `bytes` bytes in all.
+    pub fn check_steps_max(&self, names: usize, bytes: usize) -> usize {
+        let prefixes = self.prefixes.len() + Budget::steps_for_bytes(self.prefix_bytes);
+        names.saturating_mul(prefixes).saturating_add(bytes.saturating_mul(1 + 2 * self.glob_bytes))
     }
 
     pub fn describe(&self) -> Vec<u8> {

@@ -102,6 +102,10 @@ impl CommandRules {
         standing.any(|rule| rule.covers_argument(name, argument))
     }
 
+    pub fn len(&self) -> usize {
+        self.rules.len()
+    }
+
     pub fn describe(&self) -> String {
         let sign = |allows| if allows { '+' } else { '-' };
         let rules = self.rules.iter().map(|rule| format!(" {}{}", sign(rule.allows), rule.text));

@@ -4,9 +4,10 @@ use super::channels::ChannelRules;
 use super::commands::CommandRules;
 use super::error::Fault;
 use super::{Categories, ChannelDefault};
+use crate::budget::{Budget, Exhausted};
 use crate::routing::Kind;
 
-const KEY_PATTERNS_MAX: usize = 10_000;
+pub(super) const KEY_PATTERNS_MAX: usize = 10_000;
 
 /// Commands, together with the channels on which they may be used.
 #[derive(Clone, Debug)]
@@ -36,17 +37,23 @@ impl Grant {
     }
 
     /// Whether the command may run, with `first_argument` if it has one.
+    #[inline]
     pub fn may_run(&self, name: &str, categories: Categories, first_argument: Option<&[u8]>) -> bool {
         self.commands.allows(name, categories)
             || first_argument
                 .is_some_and(|argument| self.commands.allows_argument(name, categories, argument))
     }
 
-    pub fn may_use(&self, kind: Kind, name: &[u8]) -> bool {
+    #[inline]
+    pub fn may_use(&self, kind: Kind, name: &[u8], budget: &mut Budget) -> Result<bool, Exhausted> {
         match kind {
-            Kind::Pattern => self.channels.allows_pattern(name),
-            Kind::Channel | Kind::Shard => self.channels.allows_channel(name),
+            Kind::Pattern => self.channels.allows_pattern(name, budget),
+            Kind::Channel | Kind::Shard => self.channels.allows_channel(name, budget),
         }
+    }
+
+    pub(super) fn rule_count(&self) -> usize {
+        self.commands.len() + self.channels.len() + self.keys.len()
     }
 
     /// The fields that ACL GETUSER gives for a user and for each selector.

@@ -21,5 +21,5 @@ pub use channels::ChannelDefault;
 pub use error::AccessError;
 pub use grant::Grant;
 pub use redis_commands::is_key_command;
-pub use user::User;
+pub use user::{Request, User, Verdict};
 pub use users::{UserLine, UserSources, Users};

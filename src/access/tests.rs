@@ -1,19 +1,47 @@
 use std::sync::Arc;
 
 use super::*;
+use crate::budget::Budget;
 use crate::routing::{Kind, glob};
-use crate::settings::{Settings, from_text};
 
 const PUBLISH: Categories = Categories::PUBSUB.union(Categories::FAST);
 const ADMIN: Categories = Categories::ADMIN.union(Categories::SLOW).union(Categories::DANGEROUS);
+
+/// What the user's own grant says, without its selectors.
+impl User {
+    fn may_run(&self, command: &str, categories: Categories) -> bool {
+        self.own_grant().may_run(command, categories, None)
+    }
+
+    fn may_use_channel(&self, channel: &[u8]) -> bool {
+        self.own_grant().may_use(Kind::Channel, channel, &mut { Budget::UNLIMITED }).unwrap()
+    }
+
+    fn may_use_pattern(&self, pattern: &[u8]) -> bool {
+        self.own_grant().may_use(Kind::Pattern, pattern, &mut { Budget::UNLIMITED }).unwrap()
+    }
+}
 
 fn set(users: &Users, rules: &str) -> Result<Users, String> {
     let rules: Vec<_> = rules.split(' ').map(str::as_bytes).collect();
     users.with_rules(b"u", &rules, ChannelDefault::ResetChannels)
 }
 
+/// The users of settings that hold only `user` and `requirepass` lines.
 fn configured(text: &str) -> Result<Users, AccessError> {
-    from_text(text.as_bytes()).unwrap().settings.load_users()
+    let requirepass = text.lines().find_map(|line| line.strip_prefix("requirepass ")).unwrap_or_default();
+    let words = |line: &str| line.split(' ').map(Vec::from).collect::<Vec<_>>();
+    let lines = text.lines().filter_map(|line| line.strip_prefix("user "));
+    load(&lines.map(|line| UserLine::parse(&words(line)).unwrap()).collect::<Vec<_>>(), None, requirepass)
+}
+
+fn load(
+    lines: &[UserLine],
+    aclfile: Option<&std::path::Path>,
+    requirepass: &str,
+) -> Result<Users, AccessError> {
+    let channels = ChannelDefault::default();
+    Users::load(UserSources { lines, aclfile, requirepass: requirepass.as_bytes(), channels })
 }
 
 fn user(rules: &str) -> Arc<User> {
@@ -23,8 +51,7 @@ fn user(rules: &str) -> Arc<User> {
 fn with_aclfile(content: &str, requirepass: &str) -> Result<Users, AccessError> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, content).unwrap();
-    let aclfile = Some(file.path().to_owned());
-    Settings { aclfile, requirepass: requirepass.into(), ..Settings::default() }.load_users()
+    load(&[], Some(file.path()), requirepass)
 }
 
 #[test]
@@ -87,8 +114,10 @@ fn a_first_argument_rule_allows_that_argument_alone() {
 fn a_selector_does_not_mix_with_the_users_own_rules() {
     let user = user("+subscribe &a (+publish &b)");
     let may_publish = |channel: &[u8]| {
-        user.grants()
-            .any(|grant| grant.may_run("publish", PUBLISH, None) && grant.may_use(Kind::Channel, channel))
+        user.grants().any(|grant| {
+            grant.may_run("publish", PUBLISH, None)
+                && grant.may_use(Kind::Channel, channel, &mut { Budget::UNLIMITED }) == Ok(true)
+        })
     };
     assert!(may_publish(b"b") && !may_publish(b"a"));
     assert!(!user.may_run("publish", PUBLISH) && !user.may_use_channel(b"b"));

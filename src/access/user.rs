@@ -1,8 +1,10 @@
 //! One user: its passwords and permissions, built from Redis's rules.
 
 use super::error::{Fault, RuleError};
+use super::grant::KEY_PATTERNS_MAX;
 use super::password::PasswordHash;
 use super::{Categories, ChannelDefault, Grant};
+use crate::budget::{Budget, Exhausted};
 use crate::routing::Kind;
 
 const PASSWORDS_MAX: usize = 1024;
@@ -10,11 +12,29 @@ const SELECTORS_MAX: usize = 1024;
 /// Far above any password or pattern in use.
 pub(super) const RULE_BYTES_MAX: usize = 64 * 1024;
 
+/// Parsing, copying or listing one rule.
+const RULE_STEPS: usize = 100;
+
+/// A command that a user wants to run.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    /// In lower case, as in `publish` or `client|list`.
+    pub command: &'a str,
+    pub categories: Categories,
+    pub first_argument: Option<&'a [u8]>,
+    pub kind: Kind,
+    /// The channels or patterns that it names.
+    pub names: &'a [&'a [u8]],
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Allowed,
+    CommandDenied,
+    ChannelDenied,
+}
+
 /// A user as it stood at one moment.
-///
-/// [`User::may_run`] and the `may_use_*` methods answer for the user's own rules, which is all that most
-/// users have. A command that they refuse is still allowed if one of [`User::grants`] permits both it and
-/// all its channels.
 #[derive(Clone, Debug)]
 pub struct User {
     name: Box<[u8]>,
@@ -25,6 +45,7 @@ pub struct User {
     passwords: Vec<PasswordHash>,
     own: Grant,
     selectors: Vec<Grant>,
+    size_steps: usize,
 }
 
 impl User {
@@ -37,6 +58,7 @@ impl User {
             passwords: Vec::new(),
             own: Grant::new(channels),
             selectors: Vec::new(),
+            size_steps: RULE_STEPS,
         }
     }
 
@@ -62,20 +84,25 @@ impl User {
         self.no_password
     }
 
-    /// `name` is in lower case, as in `publish` or `client|list`.
+    /// One grant, the user's own or a selector, must allow both the command and all of its names.
     #[inline]
-    pub fn may_run(&self, name: &str, categories: Categories) -> bool {
-        self.own.commands.allows(name, categories)
-    }
-
-    #[inline]
-    pub fn may_use_channel(&self, channel: &[u8]) -> bool {
-        self.own.channels.allows_channel(channel)
-    }
-
-    #[inline]
-    pub fn may_use_pattern(&self, pattern: &[u8]) -> bool {
-        self.own.channels.allows_pattern(pattern)
+    pub fn judge(&self, request: &Request<'_>, budget: &mut Budget) -> Result<Verdict, Exhausted> {
+        let mut verdict = Verdict::CommandDenied;
+        'grants: for grant in self.grants() {
+            budget.spend(1 + 2 * grant.commands.len())?;
+            if !grant.may_run(request.command, request.categories, request.first_argument) {
+                continue;
+            }
+            verdict = Verdict::ChannelDenied;
+            for name in request.names {
+                budget.spend(1)?;
+                if !grant.may_use(request.kind, name, budget)? {
+                    continue 'grants;
+                }
+            }
+            return Ok(Verdict::Allowed);
+        }
+        Ok(verdict)
     }
 
     /// Whether the change from `before` calls for a look at the user's subscriptions. As in Redis, a user
@@ -86,11 +113,41 @@ impl User {
     }
 
     /// Whether a subscription outlives a change of rules. As in Redis, any grant of the name is enough.
-    pub fn may_keep(&self, kind: Kind, name: &[u8]) -> bool {
-        self.grants().any(|grant| grant.may_use(kind, name))
+    pub fn may_keep(&self, kind: Kind, name: &[u8], budget: &mut Budget) -> Result<bool, Exhausted> {
+        for grant in self.grants() {
+            budget.spend(1)?;
+            if grant.may_use(kind, name, budget)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// No fewer steps than [`User::may_keep`] takes for `names` names of `bytes` bytes in all.
+    pub fn keep_steps_max(&self, names: usize, bytes: usize) -> usize {
+        self.grants().map(|grant| grant.channels.check_steps_max(names, bytes)).fold(0, usize::saturating_add)
+    }
+
+    /// About what it costs to copy the user, or to describe it.
+    pub fn size_steps(&self) -> usize {
+        self.size_steps
+    }
+
+    /// About what it costs to apply `rules` to a copy of `user`.
+    pub fn change_steps(user: Option<&Self>, rules: &[&[u8]]) -> usize {
+        let present = user.map_or(0, |user| user.own.rule_count());
+        // Each rule but a channel's is compared with those before it, and a selector holds many.
+        let others = rules.iter().filter(|rule| !rule.starts_with(b"&"));
+        let compared: usize = others.map(|rule| 1 + memchr::memchr_iter(b' ', rule).count()).sum();
+        let bytes: usize = rules.iter().map(|rule| rule.len()).sum();
+        user.map_or(0, Self::size_steps)
+            + (rules.len() + compared) * RULE_STEPS
+            + compared * (present + compared).min(KEY_PATTERNS_MAX)
+            + bytes
     }
 
     /// The user's own grant, then those of its selectors.
+    #[inline]
     pub fn grants(&self) -> impl Iterator<Item = &Grant> {
         std::iter::once(&self.own).chain(&self.selectors)
     }
@@ -152,6 +209,8 @@ impl User {
             }
             self.apply(&rule, channels).map_err(|fault| RuleError { position, rule, fault })?;
         }
+        let rules = self.passwords.len() + self.grants().map(|grant| 1 + grant.rule_count()).sum::<usize>();
+        self.size_steps = rules * RULE_STEPS + self.describe().len();
         Ok(self)
     }
 

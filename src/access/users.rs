@@ -1,9 +1,10 @@
 //! All the users of a server, and where they come from.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+
+use rpds::RedBlackTreeMapSync;
 
 use super::grant::has_space_or_nul;
 use super::password::PasswordHash;
@@ -54,10 +55,10 @@ pub struct UserSources<'a> {
     pub channels: ChannelDefault,
 }
 
-/// The users at one moment. A user that a change leaves alone keeps its `Arc`.
+/// The users at one moment. A change copies only the path to its user, and the others keep their `Arc`.
 #[derive(Clone, Debug)]
 pub struct Users {
-    by_name: BTreeMap<Arc<[u8]>, Arc<User>>,
+    by_name: RedBlackTreeMapSync<Arc<[u8]>, Arc<User>>,
     /// Also in `by_name`.
     default: Arc<User>,
 }
@@ -68,17 +69,19 @@ impl Users {
     /// A line for `default` replaces `requirepass`, as in Redis.
     pub fn load(sources: UserSources<'_>) -> Result<Self, AccessError> {
         let from_file = sources.aclfile.map(read_aclfile).transpose()?.unwrap_or_default();
-        let mut by_name = BTreeMap::new();
+        let mut by_name = RedBlackTreeMapSync::new_sync();
         for line in sources.lines.iter().chain(&from_file) {
             let fail = |cause: String| AccessError(format!("{}: {cause}", line.place));
-            check_room(by_name.len()).map_err(fail)?;
+            check_room(by_name.size()).map_err(fail)?;
             let user = line.build(sources.channels).map_err(fail)?;
-            if by_name.insert(line.name.as_slice().into(), Arc::new(user)).is_some() {
+            if by_name.contains_key(line.name.as_slice()) {
                 return Err(fail(format!("Duplicate user '{}' found", line.name.escape_ascii())));
             }
+            by_name.insert_mut(Arc::from(line.name.as_slice()), Arc::new(user));
         }
         let implicit = || Arc::new(User::unrestricted(DEFAULT_NAME).with_only_password(sources.requirepass));
-        let default = by_name.entry(DEFAULT_NAME.into()).or_insert_with(implicit).clone();
+        let default = by_name.get(DEFAULT_NAME).cloned().unwrap_or_else(implicit);
+        by_name.insert_mut(DEFAULT_NAME.into(), Arc::clone(&default));
         if !sources.requirepass.is_empty() && default.is_enabled() && default.needs_no_password() {
             tracing::warn!("requirepass has no effect: the rules for the user 'default' say nopass");
         }
@@ -87,6 +90,10 @@ impl Users {
 
     pub fn get(&self, name: &[u8]) -> Option<&Arc<User>> {
         self.by_name.get(name)
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_name.size()
     }
 
     pub fn default_user(&self) -> &Arc<User> {
@@ -110,7 +117,7 @@ impl Users {
         let user = match self.get(name) {
             Some(user) => User::clone(user),
             None => {
-                check_room(self.by_name.len())?;
+                check_room(self.by_name.size())?;
                 User::new(name, channels)
             }
         };
@@ -123,7 +130,7 @@ impl Users {
             return Err("The 'default' user cannot be removed".to_owned());
         }
         let mut users = self.clone();
-        let removed = names.iter().filter_map(|name| users.by_name.remove(*name)).count();
+        let removed = names.iter().filter(|name| users.by_name.remove_mut(**name)).count();
         Ok((users, removed))
     }
 
@@ -138,7 +145,7 @@ impl Users {
         if user.name() == DEFAULT_NAME {
             users.default = user.clone();
         }
-        users.by_name.insert(user.name().into(), user);
+        users.by_name.insert_mut(user.name().into(), user);
         users
     }
 }

@@ -78,7 +78,7 @@ impl Builder {
             let address = server.addresses.first().copied();
             started(Broker(Arc::new(Owner { core, address })));
             tokio::select! {
-                _ = hub.failed() => {}
+                _ = hub.lifecycle().failed() => {}
                 _ = async { life.stop.notified().await; server.drain().await } => {}
             }
             Ok(())

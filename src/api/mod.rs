@@ -14,9 +14,9 @@ use tokio::sync::{Notify, SetOnce};
 pub use builder::Builder;
 pub use subscription::{Message, Subscription};
 
-use crate::broker::upstream::{Forwarded, Refusal};
-use crate::broker::{self, Hub, PublishError, is_reserved};
+use crate::broker::{self, Allowance, Batch, Hub, Rejection, is_reserved};
 use crate::routing::Kind;
+use crate::system::clock::Moment;
 
 const READY_POLL: Duration = Duration::from_millis(5);
 
@@ -48,9 +48,13 @@ pub enum Error {
     Failed(String),
 }
 
-impl From<Refusal> for Error {
-    fn from(Refusal(reply): Refusal) -> Self {
-        Self::Refused(reply.strip_prefix("ERR ").unwrap_or(&reply).to_owned())
+impl From<Rejection> for Error {
+    fn from(rejection: Rejection) -> Self {
+        let reply = rejection.reply();
+        match rejection {
+            Rejection::ShuttingDown => Self::Stopped,
+            _ => Self::Refused(reply.strip_prefix("ERR ").unwrap_or(&reply).to_owned()),
+        }
     }
 }
 
@@ -86,9 +90,11 @@ impl Drop for Owner {
 
 impl Core {
     fn check_running(&self) -> Result<(), Error> {
-        match self.hub.failure() {
+        match self.hub.lifecycle().failure() {
             Some(reason) => Err(Error::Failed(reason.to_owned())),
-            None if self.hub.is_stopping() || self.life.ended.initialized() => Err(Error::Stopped),
+            None if self.hub.lifecycle().is_stopping() || self.life.ended.initialized() => {
+                Err(Error::Stopped)
+            }
             None => Ok(()),
         }
     }
@@ -101,18 +107,6 @@ impl Core {
             return Err(Error::Refused("names that start with '__fanwire__:' are reserved".to_owned()));
         }
         Ok(())
-    }
-
-    /// Waits for the log to have room. A broker that has stopped will never make any.
-    async fn wait_for_room(&self) -> Result<(), Error> {
-        self.check_running()?;
-        if !self.hub.log.has_room() {
-            tokio::select! {
-                () = self.hub.wait_for_room() => {}
-                _ = self.life.ended.wait() => {}
-            }
-        }
-        self.check_running()
     }
 
     /// Runs an exchange with the upstream on the broker's runtime, whose timers and sockets it uses.
@@ -161,21 +155,21 @@ impl Broker {
         core.check_name(message.channel)?;
         // A loop of publishes that never wait must still let the caller's other tasks run.
         tokio::task::coop::consume_budget().await;
-        core.wait_for_room().await?;
-        let Some(upstream) = hub.upstream() else {
-            return hub.publish_directly(message).map_err(|error| match error {
-                PublishError::ShuttingDown => Error::Stopped,
-                PublishError::TooLarge => Error::Refused(error.to_string()),
+        core.check_running()?;
+        if hub.upstream().is_none() {
+            let attempt = hub.run_turn(&mut Allowance::default(), |allowance| {
+                hub.publish_in_turn(&[message], Batch::Atomic, Moment::now(), None, allowance)
             });
+            if let Ok(counts) = attempt {
+                return Ok(counts[0]);
+            }
+        }
+        let (hub, channel, payload) = (Arc::clone(hub), message.channel.to_vec(), message.payload.to_vec());
+        let publishing = async move {
+            hub.publish(&[broker::Message { kind: Kind::Channel, channel: &channel, payload: &payload }])
+                .await
         };
-        let outgoing = Forwarded::from_messages(&hub.routes(), &[message]);
-        let count = outgoing[0].reach.subscribers;
-        let forwarding = {
-            let _context = core.runtime.enter();
-            upstream.forward(outgoing, false)
-        };
-        core.on_runtime(forwarding).await?.into_iter().try_for_each(|taken| taken)?;
-        Ok(count)
+        Ok(core.on_runtime(publishing).await??[0])
     }
 
     /// Subscribes to a channel. Every message published after this returns will be in the stream.
@@ -202,7 +196,7 @@ impl Broker {
     /// Waits until the broker has stopped. The error says why, if nobody asked it to.
     pub async fn stopped(&self) -> Result<(), Error> {
         self.0.core.life.ended.wait().await;
-        self.0.core.hub.failure().map_or(Ok(()), |reason| Err(Error::Failed(reason.to_owned())))
+        self.0.core.hub.lifecycle().failure().map_or(Ok(()), |reason| Err(Error::Failed(reason.to_owned())))
     }
 }
 
@@ -239,10 +233,10 @@ mod tests {
         let broker = Broker::builder().workers(1).start().unwrap();
         let mut bystander = broker.subscribe("other").await.unwrap();
         let hub = &broker.0.core.hub;
-        let mut output = Output::new(hub.admit(Origin::InProcess).unwrap(), Arc::new(Exploding));
-        let mut change = hub.begin_change();
-        change.join(&mut output, Kind::Channel, b"c");
-        hub.deliver(change.finish());
+        let mut output =
+            Output::new(hub.clients().admit(Origin::InProcess).unwrap(), Arc::new(Exploding), hub.meter());
+        let names = vec![(Kind::Channel, b"c"[..].into())];
+        hub.subscribe(&mut output, names, Batch::Atomic, |_, _, _| {}).await.unwrap();
 
         // The panic may be on this thread or on the lane's task.
         let publisher = broker.clone();

@@ -7,11 +7,11 @@ use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes, BytesMut};
 use futures_core::Stream;
-use parking_lot::Mutex;
+use tokio::sync::Mutex;
 
 use super::pipe::Pipe;
 use super::{Core, Error};
-use crate::broker::{Hub, Output};
+use crate::broker::{Batch, Hub, Output};
 use crate::client::Sink;
 use crate::client::{Client, CloseReason, Origin};
 use crate::delivery::LOST_CHANNEL;
@@ -69,9 +69,10 @@ struct Shared {
 impl Subscription {
     pub(super) fn open(core: Core) -> Result<Self, Error> {
         core.check_running()?;
-        let client = core.hub.admit(Origin::InProcess).ok_or(Error::Stopped)?;
+        let client = core.hub.clients().admit(Origin::InProcess).ok_or(Error::Stopped)?;
         let pipe = Arc::new(Pipe::default());
-        let mut output = Output::new(Arc::clone(&client), Arc::clone(&pipe) as Arc<dyn Sink>);
+        let mut output =
+            Output::new(Arc::clone(&client), Arc::clone(&pipe) as Arc<dyn Sink>, core.hub.meter());
         output.slow_policy = Some(SlowPolicy::DropOldest);
         let shared = Arc::new(Shared { client, pipe, output: Mutex::new(Some(output)) });
         core.runtime.spawn(
@@ -96,38 +97,17 @@ impl Subscription {
     }
 
     async fn add(&mut self, kind: Kind, name: &[u8]) -> Result<(), Error> {
-        let core = &self.core;
-        core.check_name(name)?;
-        loop {
-            core.wait_for_room().await?;
-            let holding = core.hub.upstream().map(|upstream| {
-                let _context = core.runtime.enter();
-                upstream.hold(vec![(kind, name.into())])
-            });
-            let hold = match holding {
-                Some(holding) => Some(core.on_runtime(holding).await??),
-                None => None,
-            };
-            if self.join(kind, name, hold.as_ref().map_or(0, |hold| hold.gaps_before))? {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Returns `false`, having done nothing, if the upstream has had a gap since `gaps_before`.
-    fn join(&self, kind: Kind, name: &[u8], gaps_before: u64) -> Result<bool, Error> {
-        let (hub, mut output) = (&self.core.hub, self.shared.output.lock());
-        let output = output.as_mut().ok_or_else(|| self.shared.ending(hub).unwrap_or(Error::Stopped))?;
-        let _alarm = hub.panic_alarm();
-        let mut change = hub.begin_change();
-        let is_current = hub.gaps() == gaps_before;
-        if is_current {
-            change.join(output, Kind::Channel, LOST_CHANNEL);
-            change.join(output, kind, name);
-            change.add_replies(output);
-        }
-        hub.deliver(change.finish());
-        self.shared.ending(hub).map_or(Ok(is_current), Err)
+        self.core.check_name(name)?;
+        self.core.check_running()?;
+        let names = vec![(Kind::Channel, LOST_CHANNEL.into()), (kind, name.into())];
+        let (hub, shared) = (Arc::clone(&self.core.hub), Arc::clone(&self.shared));
+        let subscribing = async move {
+            let mut output = shared.output.lock().await;
+            let output = output.as_mut().ok_or_else(|| shared.ending(&hub).unwrap_or(Error::Stopped))?;
+            let outcome = hub.subscribe(output, names, Batch::Atomic, |_, _, _| {}).await;
+            shared.ending(&hub).map_or(outcome.map_err(Error::from), Err)
+        };
+        self.core.on_runtime(subscribing).await?
     }
 }
 
@@ -168,12 +148,7 @@ fn item_of(Frame { via, channel, payload }: Frame<'_>) -> Result<Message, Error>
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let hub = &self.core.hub;
-        if hub.failure().is_none() {
-            let mut change = hub.begin_change();
-            change.close(&self.shared.client, CloseReason::Left);
-            hub.lanes.wake(change.finish());
-        }
+        self.shared.client.close(CloseReason::Left);
     }
 }
 
@@ -190,7 +165,7 @@ impl Shared {
     /// Why the subscription was cut short, if it was.
     fn ending(&self, hub: &Hub) -> Option<Error> {
         let closed = || self.client.closure().map(|closure| Error::Closed(closure.reason.label().to_owned()));
-        hub.failure().map(|reason| Error::Failed(reason.to_owned())).or_else(closed)
+        hub.lifecycle().failure().map(|reason| Error::Failed(reason.to_owned())).or_else(closed)
     }
 }
 
@@ -204,17 +179,21 @@ struct Usher {
 impl Usher {
     async fn see_out(mut self) {
         let (hub, client) = (Arc::clone(&self.hub), Arc::clone(&self.shared.client));
-        let _alarm = hub.panic_alarm();
+        let _alarm = hub.lifecycle().panic_alarm();
         poll_fn(|context| {
             client.register(context.waker());
-            if client.closure().is_some() || hub.is_stopping() { Poll::Ready(()) } else { Poll::Pending }
+            if client.closure().is_some() || hub.lifecycle().is_stopping() {
+                Poll::Ready(())
+            } else {
+                Poll::Pending
+            }
         })
         .await;
-        let output = self.shared.output.lock().take();
-        if let Some(output) = output {
-            hub.depart(&output).await;
+        let output = self.shared.output.lock().await.take();
+        if let Some(mut output) = output {
+            hub.depart(&mut output).await;
         }
-        hub.forget(&client, CloseReason::Shutdown);
+        hub.clients().forget(&client, CloseReason::Shutdown);
         self.is_done = true;
     }
 }

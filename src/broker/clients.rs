@@ -1,38 +1,51 @@
-//! The connections that are open, from admission to departure.
+//! The connections that are open, from admission until they are forgotten.
 
 use std::collections::BTreeMap;
-use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
 
+use ahash::{HashMap, HashSet};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::{Hub, Output};
+use super::config::ConfigStore;
 use crate::client::{Client, ClientId, CloseReason, Closure, Origin};
-use crate::delivery::Chore;
-use crate::stats::Throttle;
+use crate::routing::Name;
+use crate::stats::{Stats, Throttle};
 
-/// A departing client with more subscriptions than this waits its turn to drop them.
-const QUICK_DEPARTURE_SUBSCRIPTIONS_MAX: usize = 8;
+/// Looking at one client's figures, which are seldom in the cache.
+pub const CLIENT_STEPS: usize = 30;
 
-/// How many it then drops before others get the worker.
-const DEPARTURE_STEP_SUBSCRIPTIONS: usize = 1024;
+/// A walk over all clients copies this many at a time, so that nobody waits long for the table.
+const CLIENTS_PER_LOCK: usize = 1024;
 
-#[derive(Default)]
 pub struct Clients {
     table: Mutex<Table>,
     emptied: Notify,
-    /// Lets one large departure run at a time, so that thousands of them do not fill the run queue.
-    departures: tokio::sync::Mutex<()>,
+    detached: Notify,
     close_log: Throttle,
     pub handshake_log: Throttle,
+    config: Arc<ConfigStore>,
+    stats: Arc<Stats>,
 }
 
 #[derive(Default)]
 struct Table {
     open: BTreeMap<ClientId, Arc<Client>>,
+    /// So that a change of one user looks at nobody else's clients.
+    by_user: HashMap<Name, HashSet<ClientId>>,
     last_id: ClientId,
+}
+
+impl Table {
+    fn unlist(&mut self, user: &Name, id: ClientId) {
+        let Some(ids) = self.by_user.get_mut(user) else { return };
+        ids.remove(&id);
+        if ids.is_empty() {
+            self.by_user.remove(user);
+        } else if ids.len() < ids.capacity() / 8 {
+            ids.shrink_to_fit();
+        }
+    }
 }
 
 /// Figures over all clients at one time.
@@ -47,14 +60,68 @@ pub struct Census {
 }
 
 impl Clients {
-    pub fn census(&self) -> Census {
-        self.all().iter().fold(Census::default(), |so_far, client| Census {
-            connected: so_far.connected + 1,
-            subscribed: so_far.subscribed + usize::from(client.subscription_count() > 0),
-            input_bytes_max: so_far.input_bytes_max.max(client.activity.input_capacity.get()),
-            output_bytes_max: so_far.output_bytes_max.max(client.output_bytes()),
-            output_bytes: so_far.output_bytes + client.output_bytes(),
-        })
+    pub(super) fn new(config: Arc<ConfigStore>, stats: Arc<Stats>) -> Self {
+        Self {
+            table: Mutex::default(),
+            emptied: Notify::new(),
+            detached: Notify::new(),
+            close_log: Throttle::default(),
+            handshake_log: Throttle::default(),
+            config,
+            stats,
+        }
+    }
+
+    /// Registers a connection, unless there are `maxclients` already. [`Clients::forget`] must follow.
+    pub fn admit(&self, origin: Origin) -> Option<Arc<Client>> {
+        let config = self.config.load();
+        let user = Name::from(config.users.default_user().name());
+        let mut table = self.table.lock();
+        if table.open.len() >= config.settings.maxclients && !matches!(origin, Origin::InProcess) {
+            return None;
+        }
+        table.last_id += 1;
+        let id = table.last_id;
+        if origin.has_acl_user() {
+            table.by_user.entry(user.clone()).or_default().insert(id);
+        }
+        let client = Arc::new(Client::new(id, origin, user));
+        table.open.insert(id, Arc::clone(&client));
+        self.stats.local().connections_accepted.add(1);
+        Some(client)
+    }
+
+    /// Records a login. The caller must then look at the users again: a change that came first did
+    /// not find the client under this name, and one that comes later will.
+    pub fn set_user(&self, client: &Client, user: &[u8]) {
+        let before = std::mem::replace(&mut client.identity.lock().user, user.into());
+        if *before != *user {
+            let mut table = self.table.lock();
+            table.unlist(&before, client.id);
+            table.by_user.entry(user.into()).or_default().insert(client.id);
+        }
+    }
+
+    /// Removes a connection that has departed. `reason` counts unless it was closed for another.
+    pub fn forget(&self, client: &Client, reason: CloseReason) {
+        let Closure { reason, held_bytes } = client.closure().unwrap_or(Closure { reason, held_bytes: 0 });
+        self.stats.local().connections_closed[reason as usize].add(1);
+        match reason {
+            CloseReason::OutputHardLimit | CloseReason::OutputSoftLimit | CloseReason::MemoryLimit => {
+                if let Some(unlogged) = self.close_log.admit() {
+                    let reason = reason.label();
+                    tracing::warn!(%client, reason, backlog_bytes = held_bytes, unlogged, "closed a client that held too much");
+                }
+            }
+            _ => tracing::debug!(%client, reason = reason.label(), "connection closed"),
+        }
+        let user = client.identity.lock().user.clone();
+        let mut table = self.table.lock();
+        table.unlist(&user, client.id);
+        table.open.remove(&client.id);
+        if table.open.is_empty() {
+            self.emptied.notify_one();
+        }
     }
 
     pub fn count(&self) -> usize {
@@ -65,102 +132,83 @@ impl Clients {
         self.table.lock().open.get(&id).filter(|client| client.closure().is_none()).cloned()
     }
 
-    /// Those that have not been told to close, oldest first.
-    pub fn all(&self) -> Vec<Arc<Client>> {
-        self.table.lock().open.values().filter(|client| client.closure().is_none()).cloned().collect()
+    /// Visits all that are there throughout, oldest first, closed or not. `visit` runs with no lock held.
+    pub(super) fn for_each(&self, mut visit: impl FnMut(Arc<Client>)) {
+        let (mut next_id, last_id) = (0, self.table.lock().last_id);
+        while next_id <= last_id {
+            let table = self.table.lock();
+            let some: Vec<_> = table
+                .open
+                .range(next_id..=last_id)
+                .take(CLIENTS_PER_LOCK)
+                .map(|(_, client)| Arc::clone(client))
+                .collect();
+            drop(table);
+            let Some(last) = some.last() else { return };
+            next_id = last.id + 1;
+            some.into_iter().for_each(&mut visit);
+        }
     }
 
-    /// What is held by those that have been told to close.
-    pub fn closing_bytes(&self) -> usize {
-        let table = self.table.lock();
-        table
-            .open
-            .values()
-            .filter(|client| client.closure().is_some())
-            .map(|client| client.held_bytes())
-            .sum()
+    /// Those that have not been told to close, oldest first.
+    pub fn all(&self) -> Vec<Arc<Client>> {
+        let mut all = Vec::new();
+        self.for_each(|client| all.extend(client.closure().is_none().then_some(client)));
+        all
+    }
+
+    pub fn census(&self) -> Census {
+        self.all().iter().fold(Census::default(), |so_far, client| Census {
+            connected: so_far.connected + 1,
+            subscribed: so_far.subscribed + usize::from(client.subscription_count() > 0),
+            input_bytes_max: so_far.input_bytes_max.max(client.activity.input_capacity.get()),
+            output_bytes_max: so_far.output_bytes_max.max(client.output_bytes()),
+            output_bytes: so_far.output_bytes + client.output_bytes(),
+        })
+    }
+
+    /// The users that have clients.
+    pub(super) fn user_names(&self) -> Vec<Name> {
+        self.table.lock().by_user.keys().cloned().collect()
+    }
+
+    pub(super) fn count_of_user(&self, user: &[u8]) -> usize {
+        self.table.lock().by_user.get(user).map_or(0, |ids| ids.len())
+    }
+
+    pub(super) fn of_user(&self, user: &[u8]) -> Vec<Arc<Client>> {
+        let ids: Vec<_> = self.table.lock().by_user.get(user).into_iter().flatten().copied().collect();
+        ids.iter().filter_map(|id| self.table.lock().open.get(id).cloned()).collect()
+    }
+
+    pub(super) fn wake_all(&self) {
+        self.for_each(|client| client.wake());
+    }
+
+    pub(super) fn mark_detached(&self, client: &Client) {
+        client.mark_detached();
+        if client.must_stop() {
+            self.detached.notify_waiters();
+        }
+    }
+
+    /// Resolves once no publish counts any of these clients, which have been closed.
+    pub async fn wait_until_gone(&self, closed: Vec<Arc<Client>>) {
+        for client in closed {
+            loop {
+                let detached = self.detached.notified();
+                if !client.is_in_routes() {
+                    break;
+                }
+                detached.await;
+            }
+        }
     }
 
     /// Resolves once there are none. Only one task may wait.
     pub async fn emptied(&self) {
         while self.count() > 0 {
             self.emptied.notified().await;
-        }
-    }
-}
-
-impl Hub {
-    /// Registers a connection, unless there are `maxclients` already. [`Hub::forget`] must follow.
-    pub fn admit(&self, origin: Origin) -> Option<Arc<Client>> {
-        let config = self.config();
-        let mut table = self.clients.table.lock();
-        if table.open.len() >= config.settings.maxclients && !matches!(origin, Origin::InProcess) {
-            return None;
-        }
-        table.last_id += 1;
-        let client = Arc::new(Client::new(table.last_id, origin, config.users.default_user().name().into()));
-        table.open.insert(client.id, Arc::clone(&client));
-        self.stats.local().connections_accepted.add(1);
-        Some(client)
-    }
-
-    /// Ends a connection's subscriptions, and waits until its lane has let go of it. Unless the
-    /// client is closed, the lane first writes all that it has for it.
-    pub async fn depart(&self, output: &Output) {
-        if !output.is_attached() {
-            return;
-        }
-        let client = Arc::clone(&output.client);
-        while client.subscription_count() > QUICK_DEPARTURE_SUBSCRIPTIONS_MAX {
-            let _turn = self.clients.departures.lock().await;
-            self.drop_some_subscriptions(&client);
-            tokio::task::yield_now().await;
-            self.wait_for_room().await;
-        }
-        self.detach(output);
-        let mut is_flushing = client.closure().is_none();
-        poll_fn(|context| {
-            client.register(context.waker());
-            if is_flushing && client.closure().is_some() && !client.is_released() {
-                is_flushing = false;
-                self.lanes.request(Chore::CheckLimits);
-            }
-            if client.is_released() { Poll::Ready(()) } else { Poll::Pending }
-        })
-        .await;
-    }
-
-    fn drop_some_subscriptions(&self, client: &Client) {
-        let mut change = self.begin_change();
-        change.drop_subscriptions(client.id, DEPARTURE_STEP_SUBSCRIPTIONS);
-        self.deliver(change.finish());
-    }
-
-    /// Ends a connection's subscriptions and gives up its slot, all at once.
-    pub fn detach(&self, output: &Output) {
-        let mut change = self.begin_change();
-        change.drop_subscriptions(output.client.id, usize::MAX);
-        change.detach(output);
-        self.deliver(change.finish());
-    }
-
-    /// Removes a connection that has departed. `reason` counts unless it was closed for another.
-    pub fn forget(&self, client: &Client, reason: CloseReason) {
-        let Closure { reason, held_bytes } = client.closure().unwrap_or(Closure { reason, held_bytes: 0 });
-        self.stats.local().connections_closed[reason as usize].add(1);
-        match reason {
-            CloseReason::OutputHardLimit | CloseReason::OutputSoftLimit | CloseReason::MemoryLimit => {
-                if let Some(unlogged) = self.clients.close_log.admit() {
-                    let reason = reason.label();
-                    tracing::warn!(%client, reason, backlog_bytes = held_bytes, unlogged, "closed a client that held too much");
-                }
-            }
-            _ => tracing::debug!(%client, reason = reason.label(), "connection closed"),
-        }
-        let mut table = self.clients.table.lock();
-        table.open.remove(&client.id);
-        if table.open.is_empty() {
-            self.clients.emptied.notify_one();
         }
     }
 }

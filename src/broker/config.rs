@@ -2,15 +2,16 @@
 
 use std::sync::Arc;
 
-use super::control::Change;
-use super::{Hub, off_worker};
+use arc_swap::{ArcSwap, Guard};
+use parking_lot::Mutex;
+use tracing::level_filters::LevelFilter;
+
 use crate::access::Users;
-use crate::client::CloseReason;
-use crate::delivery::Chore;
-use crate::routing::Kind;
+use crate::budget::Meter;
 use crate::settings::Settings;
 use crate::tls;
 
+#[derive(Clone)]
 pub struct Config {
     pub settings: Arc<Settings>,
     pub users: Users,
@@ -26,81 +27,59 @@ impl Config {
         let users = settings.load_users().map_err(|error| error.to_string())?;
         Ok(Self { tls: tls::load(&settings.tls)?, users, settings: Arc::new(settings), version: 0 })
     }
-}
 
-/// All of these take the control lock, so that no subscription is checked against old users and
-/// added after the new ones were enforced.
-impl Hub {
-    /// Puts new settings in force, with what follows from them: the default user's password, and
-    /// the certificates if `reload_tls` is set or their settings changed. On an error nothing changes.
-    pub fn replace_settings(
-        &self,
-        _: &mut Change<'_>,
-        settings: Settings,
-        reload_tls: bool,
-    ) -> Result<(), String> {
-        let old = self.config.load_full();
-        let tls = if reload_tls || settings.tls != old.settings.tls {
-            tls::load(&settings.tls)?
-        } else {
-            old.tls.clone()
-        };
-        let users = match settings.requirepass == old.settings.requirepass {
-            true => old.users.clone(),
-            false => old.users.with_requirepass(&settings.requirepass),
-        };
-        self.meter.set_limit(settings.maxmemory_clients_bytes());
-        if let Some(set_log_level) = &self.hooks.set_log_level {
-            set_log_level(settings.loglevel);
+    /// Takes new settings, with the default user's password if that has changed.
+    pub fn set_settings(&mut self, settings: Settings) {
+        if settings.requirepass != self.settings.requirepass {
+            self.users = self.users.with_requirepass(&settings.requirepass);
         }
-        self.config.store(Arc::new(Config {
-            settings: Arc::new(settings),
-            users,
-            tls,
-            version: old.version + 1,
-        }));
-        self.lanes.request(Chore::CheckLimits);
-        // A client that was paused by its unsent replies may now be under the limit.
-        self.clients.all().iter().filter(|client| client.output_bytes() > 0).for_each(|client| client.wake());
+        self.settings = Arc::new(settings);
+    }
+
+    /// Reads the certificates that the settings name.
+    pub fn reload_tls(&mut self) -> Result<(), String> {
+        self.tls = tls::load(&self.settings.tls)?;
         Ok(())
     }
+}
 
-    /// Puts new users in force. Closes the clients of users that are gone, and the subscribers of
-    /// channels that their user may no longer use.
-    pub fn replace_users(&self, change: &mut Change<'_>, users: Users) {
-        let old = self.config.load_full();
-        let new = Arc::new(Config {
-            settings: Arc::clone(&old.settings),
-            users,
-            tls: old.tls.clone(),
-            version: old.version + 1,
-        });
-        self.config.store(Arc::clone(&new));
-        off_worker(|| {
-            let mut orphans = self.clients.all();
-            orphans.retain(|client| new.users.get(&client.identity.lock().user).is_none());
-            orphans.iter().for_each(|client| client.close(CloseReason::Revoked));
-            change.close_subscribers(CloseReason::Revoked, |member| {
-                let name = member.client.identity.lock().user.clone();
-                let Some(user) = new.users.get(&name) else { return true };
-                let before = old.users.get(&name).filter(|before| !Arc::ptr_eq(before, user));
-                let is_revoked = |kind| member.names(kind).any(|name| !user.may_keep(kind, name));
-                before.is_some_and(|before| user.may_have_lost_channels(before))
-                    && Kind::ALL.into_iter().any(is_revoked)
-            });
-        });
+type SetLogLevel = Box<dyn Fn(LevelFilter) + Send + Sync>;
+
+pub(super) struct ConfigStore {
+    current: ArcSwap<Config>,
+    meter: Arc<Meter>,
+    /// Its lock is held for the swap alone, so that the meter and the log follow changes in their order.
+    set_log_level: Mutex<Option<SetLogLevel>>,
+}
+
+/// Another change was put in force first.
+pub(super) struct Overtaken;
+
+impl ConfigStore {
+    pub fn new(config: Config, meter: Arc<Meter>, set_log_level: Option<SetLogLevel>) -> Self {
+        Self { current: ArcSwap::from_pointee(config), meter, set_log_level: Mutex::new(set_log_level) }
     }
 
-    /// Reads the `aclfile` and the certificates again. Each is kept as it was if it cannot be read.
-    pub fn reload(&self) -> Result<(), String> {
-        let mut change = self.begin_change();
-        let settings = self.settings();
-        let certificates = self.replace_settings(&mut change, Settings::clone(&settings), true);
-        let users = match settings.aclfile {
-            Some(_) => settings.load_users().map(|users| self.replace_users(&mut change, users)),
-            None => Ok(()),
-        };
-        self.deliver(change.finish());
-        certificates.and(users.map_err(|error| error.to_string()))
+    #[inline]
+    pub fn load(&self) -> Guard<Arc<Config>> {
+        self.current.load()
+    }
+
+    /// Puts `new` in force, if the one that it was made from still is.
+    pub fn replace(&self, old: &Arc<Config>, mut new: Config) -> Result<Arc<Config>, Overtaken> {
+        new.version = old.version + 1;
+        let new = Arc::new(new);
+        let has_new_settings = !Arc::ptr_eq(&old.settings, &new.settings);
+        let limit_bytes = has_new_settings.then(|| new.settings.maxmemory_clients_bytes());
+        let set_log_level = self.set_log_level.lock();
+        if !Arc::ptr_eq(&self.current.load(), old) {
+            return Err(Overtaken);
+        }
+        self.current.store(Arc::clone(&new));
+        if let Some(limit_bytes) = limit_bytes {
+            self.meter.set_limit(limit_bytes);
+            set_log_level.iter().for_each(|set| set(new.settings.loglevel));
+        }
+        Ok(new)
     }
 }

@@ -1,6 +1,7 @@
-//! The work that time brings: idle clients, soft limits, the memory cap, and giving memory back.
+//! The work that time brings: idle clients, soft limits, and giving memory back.
 
-use std::cmp::Reverse;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::{Hub, off_worker_if_many};
@@ -12,113 +13,83 @@ use crate::system::clock::Moment;
 const LAGGING_TICK: Duration = Duration::from_millis(100);
 const TICK: Duration = Duration::from_secs(1);
 
-/// Time for closed clients to give their memory back before more are chosen.
-const EVICTION_PAUSE: Duration = Duration::from_millis(1);
+/// Memory is given back after this many quiet ticks. By the second time, spare threads have ended
+/// and left theirs to the others.
+const RELEASING_TICKS: [u32; 2] = [1, 3];
 
-impl Hub {
-    pub(super) async fn keep_house(&self) {
-        let (mut last_full_tick, mut last_activity, mut quiet_ticks) =
-            (Moment::now(), self.activity(), 0_u32);
-        loop {
-            let has_lagging = self.lanes.lagging_subscribers() > 0;
-            tokio::time::sleep(if has_lagging { LAGGING_TICK } else { TICK }).await;
-            if self.lanes.lagging_subscribers() > 0 {
-                self.lanes.request(Chore::CheckLimits);
-            }
-            if last_full_tick.elapsed() < TICK {
-                continue;
-            }
-            last_full_tick = Moment::now();
-            self.close_idle_clients();
-            let activity = self.activity();
-            quiet_ticks = if activity == last_activity { quiet_ticks.saturating_add(1) } else { 0 };
-            last_activity = activity;
-            if quiet_ticks == 1 {
-                self.give_back_memory().await;
-            }
-        }
-    }
+/// How long a worker that has given its memory back waits for the others to take their share.
+const WORKER_WAIT_MAX: Duration = Duration::from_millis(10);
 
-    /// Changes with any traffic but a trickle, such as health checks.
-    fn activity(&self) -> u64 {
-        let bytes = self.stats.total(|counters| &counters.bytes_in)
-            + self.stats.total(|counters| &counters.bytes_out);
-        (bytes + self.log.position()) / (64 * 1024)
-    }
-
-    async fn give_back_memory(&self) {
-        self.lanes.request(Chore::Shrink);
-        tokio::time::sleep(LAGGING_TICK).await;
-        self.log.reclaim();
-        crate::sync::collect_garbage();
-        if let Some(release_memory) = self.hooks.release_memory {
-            release_memory();
+pub(super) async fn run(hub: &Hub, release_memory: Option<fn()>) {
+    let lanes = &hub.data.lanes;
+    let mut last_full_tick = Moment::now();
+    let mut last_activity = activity(hub);
+    let mut quiet_ticks = 0_u32;
+    loop {
+        tokio::time::sleep(if lanes.lagging_subscribers() > 0 { LAGGING_TICK } else { TICK }).await;
+        if lanes.lagging_subscribers() > 0 {
+            lanes.request(Chore::CheckLimits);
         }
-    }
-
-    fn close_idle_clients(&self) {
-        let timeout = self.config().settings.timeout;
-        if timeout.is_zero() || self.is_stopping() {
-            return;
+        if last_full_tick.elapsed() < TICK {
+            continue;
         }
-        off_worker_if_many(self.clients.count() / 16, || {
-            let now = Moment::now();
-            for client in self.clients.all() {
-                let is_exempt = client.subscription_count() > 0 || matches!(client.origin, Origin::InProcess);
-                if !is_exempt && now.since(client.activity.last_active()) > timeout {
-                    client.close(CloseReason::IdleTimeout);
-                }
-            }
-        });
-    }
-
-    /// Enforces `maxmemory-clients`.
-    pub(super) async fn evict_largest_clients(&self) {
-        loop {
-            self.meter.exceeded().await;
-            // Closing one of many who share a backlog frees nothing, so the groups grow.
-            let mut group = 1;
-            loop {
-                match self.evict(group) {
-                    Eviction::Closed => group = group.saturating_mul(2),
-                    Eviction::Pending => {}
-                    Eviction::NotNeeded => break,
-                }
-                tokio::time::sleep(EVICTION_PAUSE).await;
-            }
-            tokio::time::sleep(EVICTION_PAUSE).await;
+        last_full_tick = Moment::now();
+        close_idle_clients(hub);
+        let activity = activity(hub);
+        quiet_ticks = if activity == last_activity { quiet_ticks.saturating_add(1) } else { 0 };
+        last_activity = activity;
+        if RELEASING_TICKS.contains(&quiet_ticks) {
+            give_back_memory(hub, release_memory).await;
         }
-    }
-
-    /// Closes up to `group` of the largest holders, if the limit is passed.
-    fn evict(&self, group: usize) -> Eviction {
-        // Read first: what closing clients free after this must not be missing from both figures.
-        let closing_bytes = self.clients.closing_bytes();
-        let limit = self.meter.limit_bytes();
-        let excess = match self.meter.used_bytes().saturating_sub(limit) {
-            0 => return Eviction::NotNeeded,
-            excess if excess <= closing_bytes => return Eviction::Pending,
-            excess => excess - closing_bytes,
-        };
-        let evictable = self.clients.all().into_iter().filter(|client| !client.identity.lock().no_evict);
-        let mut holders: Vec<_> = evictable.map(|client| (client.held_bytes(), client)).collect();
-        // What is in use may be messages on their way, which are nobody's fault.
-        if holders.iter().map(|(held, _)| held).sum::<usize>() <= excess.min(limit / 8) {
-            return Eviction::NotNeeded;
-        }
-        holders.sort_unstable_by_key(|(held, _)| Reverse(*held));
-        let largest = holders[0].0;
-        for (_, client) in holders.iter().take(group).take_while(|(held, _)| *held >= largest.div_ceil(2)) {
-            client.close(CloseReason::MemoryLimit);
-        }
-        self.lanes.request(Chore::CheckLimits);
-        Eviction::Closed
     }
 }
 
-enum Eviction {
-    Closed,
-    /// Clients that are closing hold enough, unless they share it with others.
-    Pending,
-    NotNeeded,
+/// Changes with any traffic but a trickle, such as health checks.
+fn activity(hub: &Hub) -> u64 {
+    let bytes =
+        hub.stats.total(|counters| &counters.bytes_in) + hub.stats.total(|counters| &counters.bytes_out);
+    (bytes + hub.data.log.position()) / (64 * 1024)
+}
+
+async fn give_back_memory(hub: &Hub, release_memory: Option<fn()>) {
+    hub.data.lanes.request(Chore::Shrink);
+    tokio::time::sleep(LAGGING_TICK).await;
+    hub.data.log.reclaim();
+    crate::sync::collect_garbage();
+    if let Some(release_memory) = release_memory {
+        run_on_each_worker(hub.settings().workers, release_memory);
+    }
+}
+
+/// An allocator keeps a heap for each thread, and only that thread can empty it. Tokio cannot send a
+/// task to a given worker, so each of these tasks keeps its worker until the others have started.
+fn run_on_each_worker(workers: usize, job: fn()) {
+    let started = Arc::new(AtomicUsize::new(0));
+    for _ in 0..workers {
+        let started = Arc::clone(&started);
+        tokio::spawn(async move {
+            started.fetch_add(1, Relaxed);
+            let start = Moment::now();
+            job();
+            while started.load(Relaxed) < workers && start.elapsed() < WORKER_WAIT_MAX {
+                std::thread::sleep(WORKER_WAIT_MAX / 100);
+            }
+        });
+    }
+}
+
+fn close_idle_clients(hub: &Hub) {
+    let timeout = hub.config().settings.timeout;
+    if timeout.is_zero() || hub.lifecycle.is_stopping() {
+        return;
+    }
+    off_worker_if_many(hub.clients.count() / 16, || {
+        let now = Moment::now();
+        for client in hub.clients.all() {
+            let is_exempt = client.subscription_count() > 0 || matches!(client.origin, Origin::InProcess);
+            if !is_exempt && now.since(client.activity.last_active()) > timeout {
+                client.close(CloseReason::IdleTimeout);
+            }
+        }
+    });
 }

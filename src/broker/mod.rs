@@ -1,39 +1,55 @@
 //! The broker itself: routes, log and lanes put together, with no knowledge of sockets or commands.
+//!
+//! A [`Hub`] owns the parts, each of which has one job. Its own methods are the tasks that need
+//! several of them: publishing, subscribing, departing, and changing the configuration.
 
+mod allowance;
+mod batch;
 mod clients;
 mod config;
 mod control;
+mod data_plane;
+mod eviction;
 mod housekeeping;
+mod lifecycle;
+mod membership;
 mod off_worker;
+mod outcome;
 mod output;
 mod publish;
+mod revocation;
+mod scheduler;
 pub mod upstream;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use arc_swap::{ArcSwap, Guard};
-use parking_lot::Mutex;
-use tokio::sync::SetOnce;
+use arc_swap::Guard;
 use tracing::level_filters::LevelFilter;
 
+pub use allowance::{Allowance, CONTROL_STEPS_MAX, Pace};
+pub use batch::{Batch, Counts, Message};
+pub use clients::CLIENT_STEPS;
 pub use config::Config;
 pub use control::Change;
-pub use off_worker::{adopt_thread, off_worker, off_worker_if_many};
+pub use membership::Edge;
+pub use off_worker::{adopt_thread, off_worker_if_many};
+pub use outcome::{Lack, Rejection, Stop};
 pub use output::Output;
-pub use publish::{Batch, Message, PublishError};
+pub use publish::Publisher;
+pub use revocation::ChangedUsers;
 
 use crate::budget::Meter;
-use crate::client::Gauge;
-use crate::delivery::{Environment, Lanes};
-use crate::log::Log;
-use crate::routing::{Kind, LANES_MAX, LaneSet, Routes};
+use crate::routing::LANES_MAX;
 use crate::settings::Settings;
 use crate::stats::Stats;
-use crate::system::clock::Moment;
 use clients::Clients;
-use control::Control;
-use upstream::Upstream;
+use config::ConfigStore;
+use control::ControlPlane;
+use data_plane::DataPlane;
+use eviction::Evictor;
+use lifecycle::Lifecycle;
+use scheduler::Scheduler;
+use upstream::UpstreamState;
 
 /// Whether a channel is one of the server's own, which clients may listen to but not publish to.
 #[inline]
@@ -44,66 +60,56 @@ pub fn is_reserved(name: &[u8]) -> bool {
 /// What belongs to the process, and so is left alone when the broker is a library.
 #[derive(Default)]
 pub struct Hooks {
-    /// Returns freed memory to the system.
+    /// Returns the memory that the calling thread has freed to the system.
     pub release_memory: Option<fn()>,
     pub set_log_level: Option<Box<dyn Fn(LevelFilter) + Send + Sync>>,
 }
 
 /// All that the connections of one server share.
 pub struct Hub {
-    pub log: Log,
-    pub lanes: Lanes,
+    data: DataPlane,
+    control: ControlPlane,
+    scheduler: Scheduler,
     clients: Clients,
-    stats: Stats,
+    evictor: Evictor,
+    upstream: UpstreamState,
+    config: Arc<ConfigStore>,
+    lifecycle: Arc<Lifecycle>,
+    stats: Arc<Stats>,
     meter: Arc<Meter>,
-    /// By [`Kind`]. Written under the control lock.
-    subscriptions: [Gauge; 3],
-    started: Moment,
-    control: Mutex<Control>,
-    control_waiters: AtomicUsize,
-    config: ArcSwap<Config>,
-    upstream: OnceLock<Arc<dyn Upstream>>,
-    gaps: AtomicU64,
-    is_stopping: AtomicBool,
-    failure: SetOnce<String>,
-    run_id: String,
-    hooks: Hooks,
 }
 
 impl Hub {
     /// Makes a broker and starts its tasks on the current runtime.
     pub fn start(config: Config, hooks: Hooks) -> Arc<Self> {
-        let settings = &config.settings;
-        let lanes = settings.workers.min(LANES_MAX);
-        let (log, cursors) = Log::new(lanes);
-        let meter = Meter::new(settings.maxmemory_clients_bytes());
+        let workers = config.settings.workers;
+        let lanes = workers.min(LANES_MAX);
+        let meter = Meter::new(config.settings.maxmemory_clients_bytes());
+        let stats = Arc::new(Stats::new(workers));
+        let config = Arc::new(ConfigStore::new(config, Arc::clone(&meter), hooks.set_log_level));
+        let lifecycle = Arc::new(Lifecycle::new());
+        let data = DataPlane::new(lanes, &config, &lifecycle, &stats, &meter);
         let hub = Arc::new(Self {
-            control: Mutex::new(Control::new(log.snapshot(), lanes)),
-            control_waiters: AtomicUsize::new(0),
-            log,
-            lanes: Lanes::new(cursors, &meter),
-            clients: Clients::default(),
-            stats: Stats::new(settings.workers),
+            control: ControlPlane::new(data.log.snapshot(), lanes),
+            data,
+            scheduler: Scheduler::new(workers),
+            clients: Clients::new(Arc::clone(&config), Arc::clone(&stats)),
+            evictor: Evictor::default(),
+            upstream: UpstreamState::default(),
+            config,
+            lifecycle,
+            stats,
             meter,
-            subscriptions: Default::default(),
-            started: Moment::now(),
-            config: ArcSwap::from_pointee(config),
-            upstream: OnceLock::new(),
-            gaps: AtomicU64::new(0),
-            is_stopping: AtomicBool::new(false),
-            failure: SetOnce::new(),
-            run_id: new_run_id(),
-            hooks,
         });
         for lane in 0..lanes {
-            hub.spawn(move |hub| async move { hub.lanes.serve(lane, |run| hub.with_environment(run)).await });
+            hub.spawn(move |hub| async move { hub.data.serve_lane(lane).await });
         }
-        hub.spawn(|hub| async move { hub.keep_house().await });
-        hub.spawn(|hub| async move { hub.evict_largest_clients().await });
+        hub.spawn(move |hub| async move { housekeeping::run(&hub, hooks.release_memory).await });
+        hub.spawn(|hub| async move { hub.evictor.run(&hub).await });
         hub
     }
 
-    /// Starts a task whose panic stops the server. It may have held a lane or the control lock, and
+    /// Starts a task whose panic stops the server. It may have held a lane or the control plane, and
     /// nothing could be promised after that.
     pub fn spawn<F: Future<Output = ()> + Send + 'static>(
         self: &Arc<Self>,
@@ -111,23 +117,9 @@ impl Hub {
     ) {
         let hub = Arc::clone(self);
         tokio::spawn(async move {
-            let _alarm = hub.panic_alarm();
+            let _alarm = hub.lifecycle.panic_alarm();
             task(Arc::clone(&hub)).await;
         });
-    }
-
-    /// Stops the server if it is dropped by a panic.
-    pub fn panic_alarm(&self) -> impl Sized {
-        struct Alarm<'a>(&'a Hub);
-        impl Drop for Alarm<'_> {
-            fn drop(&mut self) {
-                if std::thread::panicking() {
-                    self.0.fail("a task of the broker panicked".to_owned());
-                }
-            }
-        }
-        // A caller that is unwinding already has its own panic, which is not the broker's.
-        (!std::thread::panicking()).then(|| Alarm(self))
     }
 
     /// Do not hold the result across an `await`.
@@ -141,6 +133,28 @@ impl Hub {
     }
 
     #[inline]
+    pub fn data(&self) -> &DataPlane {
+        &self.data
+    }
+
+    pub fn control(&self) -> &ControlPlane {
+        &self.control
+    }
+
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
+    }
+
+    pub fn clients(&self) -> &Clients {
+        &self.clients
+    }
+
+    #[inline]
+    pub fn lifecycle(&self) -> &Lifecycle {
+        &self.lifecycle
+    }
+
+    #[inline]
     pub fn stats(&self) -> &Stats {
         &self.stats
     }
@@ -150,94 +164,10 @@ impl Hub {
         &self.meter
     }
 
-    pub fn clients(&self) -> &Clients {
-        &self.clients
-    }
-
-    /// The routes in force.
-    pub fn routes(&self) -> Routes {
-        self.log.snapshot().routes.clone()
-    }
-
-    pub fn subscriptions(&self, kind: Kind) -> usize {
-        self.subscriptions[kind as usize].get()
-    }
-
-    pub fn lagging_subscribers(&self) -> usize {
-        self.lanes.lagging_subscribers()
-    }
-
-    pub fn log_bytes(&self) -> u64 {
-        self.log.backlog_bytes()
-    }
-
-    pub fn uptime(&self) -> std::time::Duration {
-        self.started.elapsed()
-    }
-
-    /// Forty hex digits that tell this run of this server from any other.
-    pub fn run_id(&self) -> &str {
-        &self.run_id
-    }
-
-    #[inline]
-    fn with_environment(&self, run: &mut dyn FnMut(Environment<'_>)) {
-        run(Environment {
-            log: &self.log,
-            settings: &self.config().settings,
-            stats: &self.stats,
-            clock: &Moment::now,
-        });
-    }
-
-    /// Notifies lanes of new entries, and does the first of their work. Never call it under the
-    /// control lock.
-    #[inline]
-    pub fn deliver(&self, lanes: LaneSet) {
-        if lanes != LaneSet::default() {
-            let _alarm = self.panic_alarm();
-            self.with_environment(&mut |environment| self.lanes.deliver(lanes, environment));
-        }
-    }
-
-    /// Resolves when the log can take more.
-    pub async fn wait_for_room(&self) {
-        if !self.log.has_room() {
-            self.stats.local().publisher_pauses.add(1);
-            self.log.wait_for_room().await;
-        }
-    }
-
     /// Refuses all later publishes, and tells every connection to finish.
-    pub fn begin_shutdown(&self) {
-        let mut change = self.begin_change();
-        change.seal();
-        self.deliver(change.finish());
-        self.is_stopping.store(true, Ordering::SeqCst);
-        self.clients.all().iter().for_each(|client| client.wake());
+    pub async fn begin_shutdown(&self) {
+        self.change_briefly(Change::seal).await;
+        self.lifecycle.mark_stopping();
+        self.clients.wake_all();
     }
-
-    #[inline]
-    pub fn is_stopping(&self) -> bool {
-        self.is_stopping.load(Ordering::SeqCst)
-    }
-
-    /// Stops the server with an error. The first reason stands.
-    pub fn fail(&self, reason: String) {
-        let _ = self.failure.set(reason);
-    }
-
-    pub fn failure(&self) -> Option<&str> {
-        self.failure.get().map(String::as_str)
-    }
-
-    pub async fn failed(&self) -> &str {
-        self.failure.wait().await
-    }
-}
-
-fn new_run_id() -> String {
-    // The standard hasher is keyed by the system's random source.
-    let random = || std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0);
-    format!("{:016x}{:016x}{:08x}", random(), random(), random() as u32)
 }

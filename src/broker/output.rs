@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::budget::{Charge, Meter, OverCeiling};
 use crate::client::Client;
 use crate::client::Sink;
 use crate::log::{Instruction, Profile};
@@ -12,6 +13,10 @@ use crate::settings::SlowPolicy;
 /// A reply buffer up to this size is kept for the next turn.
 const KEPT_REPLY_BYTES_MAX: usize = 256;
 
+/// A connection that only subscribes and asks may put this much in a full log. A health check thus
+/// does not wait behind publishers, and a flood of requests does.
+const UNPACED_BYTES_MAX: usize = 16 * 1024;
+
 /// A connection writes its own replies until it first subscribes. From then on it has a slot, and
 /// its replies travel through the log, so that they take their place among its messages.
 pub struct Output {
@@ -21,22 +26,34 @@ pub struct Output {
     /// How much of `replies` the connection has written itself.
     sent: usize,
     pub slow_policy: Option<SlowPolicy>,
-    pub(super) slot: Option<Slot>,
     pub(super) hears_of_losses: bool,
     /// What the lane was last told.
     told: Profile,
+    /// For the client's subscriptions and its waiting bytes.
+    charge: Charge,
+    /// What it has put in the log since it was last seen to have room.
+    unpaced_bytes: usize,
 }
 
 impl Output {
-    pub fn new(client: Arc<Client>, sink: Arc<dyn Sink>) -> Self {
-        let (replies, told) = Default::default();
-        Self { client, sink, replies, sent: 0, slow_policy: None, slot: None, hears_of_losses: false, told }
+    pub fn new(client: Arc<Client>, sink: Arc<dyn Sink>, meter: &Arc<Meter>) -> Self {
+        Self {
+            client,
+            sink,
+            replies: Replies::default(),
+            sent: 0,
+            slow_policy: None,
+            hears_of_losses: false,
+            told: Profile::default(),
+            charge: meter.charge(0),
+            unpaced_bytes: 0,
+        }
     }
 
     /// Whether a lane is the connection's writer.
     #[inline]
     pub fn is_attached(&self) -> bool {
-        self.slot.is_some()
+        self.client.slot().is_some()
     }
 
     #[inline]
@@ -67,19 +84,85 @@ impl Output {
         }
     }
 
-    /// What the lane has yet to be given, if anything. [`Output::handed_over`] must follow once it
-    /// is in the log.
+    /// Forgets the replies of a connection whose socket has broken.
+    pub fn discard_replies(&mut self) {
+        self.replies.bytes = Vec::new();
+        self.sent = 0;
+    }
+
+    /// The slot, if the lane has yet to be given replies or a new profile.
+    #[inline]
+    fn slot_to_tell(&self) -> Option<Slot> {
+        self.client.slot().filter(|_| !self.unsent().is_empty() || self.profile() != self.told)
+    }
+
+    /// A copy of what the lane has yet to be given, for an entry that may not get into the log.
+    /// [`Output::handed_over`] must follow if it does.
     #[inline]
     pub(super) fn instruction(&self) -> Option<(Slot, Instruction)> {
-        let (slot, profile) = (self.slot?, self.profile());
-        (!self.unsent().is_empty() || profile != self.told)
-            .then(|| (slot, Instruction::Reply { bytes: self.unsent().to_vec(), profile }))
+        Some((
+            self.slot_to_tell()?,
+            Instruction::Reply { bytes: self.unsent().to_vec(), profile: self.profile() },
+        ))
     }
 
     #[inline]
     pub(super) fn handed_over(&mut self) {
         if self.is_attached() {
-            (self.replies.bytes, self.sent, self.told) = (Vec::new(), 0, self.profile());
+            self.discard_replies();
+            self.told = self.profile();
         }
+    }
+
+    /// What the lane has yet to be given, for an entry that is sure to get into the log.
+    #[inline]
+    pub(super) fn take_instruction(&mut self) -> Option<(Slot, Instruction)> {
+        let slot = self.slot_to_tell()?;
+        let mut bytes = std::mem::take(&mut self.replies.bytes);
+        bytes.drain(..self.sent);
+        self.handed_over();
+        Some((slot, Instruction::Reply { bytes, profile: self.told }))
+    }
+
+    #[inline]
+    pub(super) fn note_appended(&mut self, bytes: usize) {
+        self.unpaced_bytes = self.unpaced_bytes.saturating_add(bytes);
+    }
+
+    /// Its next requests are likely to be publishes too, and are better left unread than held.
+    #[inline]
+    pub(super) fn note_published(&mut self, bytes: usize) {
+        self.note_appended(bytes.max(UNPACED_BYTES_MAX));
+    }
+
+    /// Whether the connection must see room in the log before it is read again. It says so only once.
+    #[inline]
+    pub fn take_need_for_room(&mut self) -> bool {
+        let needs_room = self.unpaced_bytes >= UNPACED_BYTES_MAX;
+        if needs_room {
+            self.unpaced_bytes = 0;
+        }
+        needs_room
+    }
+
+    /// Charges the client for what its request keeps while it waits.
+    pub fn set_waiting_bytes(&mut self, bytes: usize) {
+        self.client.activity.waiting_bytes.set(bytes);
+        self.update_charge();
+    }
+
+    pub(super) fn try_set_waiting_bytes(&mut self, bytes: usize) -> Result<(), OverCeiling> {
+        self.charge.try_set(self.client.subscriptions.bytes() + bytes)?;
+        self.client.activity.waiting_bytes.set(bytes);
+        Ok(())
+    }
+
+    /// A subscription takes the place of the bytes that were charged for it ahead.
+    pub(super) fn use_waiting_bytes(&mut self, bytes: usize) {
+        self.set_waiting_bytes(self.client.activity.waiting_bytes.get().saturating_sub(bytes));
+    }
+
+    pub(super) fn update_charge(&mut self) {
+        self.charge.set(self.client.subscriptions.bytes() + self.client.activity.waiting_bytes.get());
     }
 }

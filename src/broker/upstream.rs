@@ -1,20 +1,24 @@
 //! All that the broker knows of an upstream, and what an upstream may ask of the broker.
 
 use std::pin::Pin;
-use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use ahash::HashSet;
 use bytes::Bytes;
 
-use super::Hub;
-use super::publish::{Message, WORKER_EFFORT, for_each_list};
-use crate::budget::Budget;
-use crate::client::CloseReason;
+use super::batch::{Lists, Routable, find_lists};
+use super::{Allowance, Batch, CLIENT_STEPS, Hub, Message, Pace, Rejection, Stop, is_reserved};
+use crate::budget::{Budget, Exhausted};
+use crate::client::{Client, CloseReason};
 use crate::delivery::LOST_CHANNEL;
 use crate::log::Frames;
-use crate::protocol::frame::{Frame, Via};
+use crate::protocol::frame::Via;
 use crate::routing::{Kind, Name, Routes};
+use crate::system::clock::Moment;
+
+/// What the copy of a message for the upstream takes beside its bytes, with its answer.
+const FORWARDED_BYTES: usize = 192;
 
 pub type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -40,32 +44,14 @@ pub struct Reach {
 }
 
 impl Forwarded {
-    /// Copies messages. Those of one `MPUBLISH` share their channel, which may be far longer than they are.
-    pub fn from_messages(routes: &Routes, messages: &[Message<'_>]) -> Vec<Self> {
-        let mut outgoing = Vec::with_capacity(messages.len());
-        for run in messages.chunk_by(|a, b| a.kind == b.kind && std::ptr::eq(a.channel, b.channel)) {
-            let (kind, channel, reach) =
-                (run[0].kind, Bytes::copy_from_slice(run[0].channel), reach(routes, &run[0]));
-            outgoing.extend(run.iter().map(|message| Self {
-                kind,
-                channel: channel.clone(),
-                payload: Bytes::copy_from_slice(message.payload),
-                reach,
-            }));
-        }
-        outgoing
+    /// The link writes the channel with each message, so it counts for each although they share it here.
+    fn bytes_for(channel: &[u8], payload: &[u8]) -> usize {
+        channel.len() + payload.len() + FORWARDED_BYTES
     }
-}
 
-fn reach(routes: &Routes, message: &Message<'_>) -> Reach {
-    let measure = |mut effort| {
-        let mut reach = Reach::default();
-        for_each_list(routes, message, &mut effort, |_, list| {
-            reach = Reach { subscribers: reach.subscribers + list.count(), names: reach.names + 1 };
-        })
-        .map(|()| reach)
-    };
-    measure(WORKER_EFFORT).or_else(|_| super::off_worker(|| measure(Budget::UNLIMITED))).unwrap_or_default()
+    pub fn held_bytes(&self) -> usize {
+        Self::bytes_for(&self.channel, &self.payload)
+    }
 }
 
 /// Keeps names subscribed at the upstream until it is dropped.
@@ -100,7 +86,7 @@ pub trait Upstream: Send + Sync {
     /// Refuses later messages, and resolves once the copies of earlier ones are back and in the log.
     fn drain(&self) -> Pending<()>;
 
-    /// The last local subscriber left. This is called under the control lock, after the routes
+    /// The last local subscriber left. This is called under the control plane, after the routes
     /// show it, and must not call back.
     fn vacated(&self, kind: Kind, name: &Name);
 
@@ -116,68 +102,173 @@ pub struct Relayed<'a> {
     pub payload: &'a [u8],
 }
 
+impl Routable for Relayed<'_> {
+    #[inline]
+    fn channel(&self) -> &[u8] {
+        self.channel
+    }
+
+    #[inline]
+    fn payload(&self) -> &[u8] {
+        self.payload
+    }
+
+    #[inline]
+    fn has_lists_of(&self, _: &Self) -> bool {
+        false
+    }
+
+    #[inline]
+    fn find_lists<'r>(
+        &'r self,
+        routes: &'r Routes,
+        budget: &mut Budget,
+        lists: &mut Lists<'r>,
+    ) -> Result<(), Exhausted> {
+        budget.spend_bytes(self.name.len())?;
+        let via = match self.kind {
+            Kind::Channel => Via::Channel,
+            Kind::Pattern => Via::Pattern(self.name),
+            Kind::Shard => Via::Shard,
+        };
+        lists.extend(
+            routes.get(self.kind, self.name).filter(|_| !is_reserved(self.channel)).map(|list| (via, list)),
+        );
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub(super) struct UpstreamState {
+    upstream: OnceLock<Arc<dyn Upstream>>,
+    /// Written under the control plane.
+    gaps: AtomicU64,
+}
+
 impl Hub {
     pub fn set_upstream(&self, upstream: Arc<dyn Upstream>) {
-        assert!(self.upstream.set(upstream).is_ok(), "a broker has one upstream");
+        assert!(self.upstream.upstream.set(upstream).is_ok(), "a broker has one upstream");
     }
 
     #[inline]
     pub fn upstream(&self) -> Option<&dyn Upstream> {
-        self.upstream.get().map(|upstream| &**upstream)
+        self.upstream.upstream.get().map(|upstream| &**upstream)
     }
 
-    pub async fn deliver_relayed(&self, messages: &[Relayed<'_>]) {
-        let lanes = self.append_relayed(messages, |snapshot, entry, message| {
-            let Relayed { kind, name, channel, payload } = *message;
-            let Some(to) = snapshot.routes.get(kind, name).filter(|_| !super::is_reserved(channel)) else {
-                return 0;
-            };
-            let via = match kind {
-                Kind::Channel => Via::Channel,
-                Kind::Pattern => Via::Pattern(name),
-                Kind::Shard => Via::Shard,
-            };
-            entry.message(to, Frame { via, channel, payload }, None, &self.meter);
-            to.count()
-        });
-        self.deliver(lanes);
+    /// How many gaps have been announced.
+    pub fn gaps(&self) -> u64 {
+        self.upstream.gaps.load(Ordering::Acquire)
+    }
+
+    /// Copies all of an atomic batch, or the first few of another.
+    pub fn copy_for_upstream(
+        &self,
+        messages: &[Message<'_>],
+        batch: Batch,
+        routes: &Routes,
+        allowance: &mut Allowance,
+    ) -> Result<Vec<Forwarded>, Stop> {
+        let (mut copies, mut lists) = (Vec::<Forwarded>::new(), Lists::new());
+        for (at, message) in messages.iter().enumerate() {
+            let bytes = Forwarded::bytes_for(message.channel, message.payload);
+            let paid = find_lists(messages, at, routes, &mut allowance.budget, &mut lists)
+                .map_err(|Exhausted| allowance.exhausted())
+                .and_then(|()| allowance.spend(lists.len() + Budget::steps_for_bytes(bytes)))
+                .and_then(|()| allowance.reserve(&self.meter, bytes));
+            match paid {
+                Ok(()) => {}
+                Err(_) if batch == Batch::Divisible && at > 0 => break,
+                Err(stop) => return Err(stop),
+            }
+            let shared = copies.last().filter(|_| message.has_lists_of(&messages[at - 1]));
+            copies.push(Forwarded {
+                kind: message.kind,
+                channel: shared
+                    .map_or_else(|| Bytes::copy_from_slice(message.channel), |copy| copy.channel.clone()),
+                payload: Bytes::copy_from_slice(message.payload),
+                reach: Reach {
+                    subscribers: lists.iter().map(|(_, list)| list.count()).sum(),
+                    names: lists.len(),
+                },
+            });
+            if batch == Batch::Divisible && allowance.pace() == Pace::Costly {
+                break;
+            }
+        }
+        Ok(copies)
+    }
+
+    /// Resolves once the messages are in the log. One that is too large for this server's memory is
+    /// missing for its subscribers, who are treated as after any other gap.
+    pub async fn deliver_relayed(&self, mut messages: &[Relayed<'_>]) {
+        while !messages.is_empty() {
+            let appending = self.work(|allowance| {
+                let now = Moment::now();
+                while !messages.is_empty() {
+                    let counts = self.append_messages(messages, Batch::Divisible, now, None, allowance)?;
+                    messages = &messages[counts.len()..];
+                }
+                Ok(())
+            });
+            match appending.await {
+                Ok(()) | Err(Rejection::ShuttingDown) => return,
+                Err(rejection) => {
+                    tracing::debug!(%rejection, "cannot deliver a message from the upstream");
+                    let name = (messages[0].kind, Name::from(messages[0].name));
+                    Box::pin(self.close_subscribers_of(&HashSet::from_iter([name]))).await;
+                    messages = &messages[1..];
+                }
+            }
+        }
     }
 
     pub fn has_subscribers(&self, kind: Kind, name: &[u8]) -> bool {
-        self.log.snapshot().routes.get(kind, name).is_some()
+        self.data.log.snapshot().routes.get(kind, name).is_some()
     }
 
     /// Messages may have been lost on the way from the upstream. Tells the subscribers that listen
     /// for that, and closes the others.
     pub async fn announce_gap(&self) {
-        super::off_worker(|| {
-            let mut change = self.begin_change();
-            self.gaps.fetch_add(1, Ordering::AcqRel);
+        let announcing = self.change_briefly(|change| {
+            self.upstream.gaps.fetch_add(1, Ordering::AcqRel);
             let listeners = change.routes().get(Kind::Channel, LOST_CHANNEL).cloned();
             if let Some(listeners) = &listeners {
                 change.entry().run(listeners, Frames::UnknownLoss);
             }
-            change.close_subscribers(CloseReason::UpstreamGap, |member| {
-                !listeners.as_ref().is_some_and(|listeners| listeners.contains(member.slot))
-            });
-            self.deliver(change.finish());
+            listeners
         });
+        let listeners = announcing.await;
+        self.close_for_gap(0, |client| {
+            let was_told = listeners
+                .as_ref()
+                .zip(client.slot())
+                .is_some_and(|(listeners, slot)| listeners.contains(slot));
+            // One that has begun to listen since, and has no other name, has missed nothing.
+            let listens = client.subscriptions.contains(Kind::Channel, LOST_CHANNEL);
+            !was_told && client.subscription_count() > usize::from(listens)
+        })
+        .await;
     }
 
     /// Closes the subscribers of names that the upstream no longer sends.
     pub async fn close_subscribers_of(&self, names: &HashSet<(Kind, Name)>) {
-        super::off_worker(|| {
-            let mut change = self.begin_change();
-            change.close_subscribers(CloseReason::UpstreamGap, |member| {
-                let has_one = |kind| member.names(kind).any(|name| names.contains(&(kind, name.clone())));
-                Kind::ALL.into_iter().any(has_one)
-            });
-            self.deliver(change.finish());
-        });
+        let subscriptions = Kind::ALL.iter().map(|&kind| self.control.subscriptions(kind)).sum();
+        self.close_for_gap(subscriptions, |client| {
+            client.subscriptions.any(|kind, name| names.contains(&(kind, name.clone())))
+        })
+        .await;
     }
 
-    /// How many gaps have been announced.
-    pub fn gaps(&self) -> u64 {
-        self.gaps.load(Ordering::Acquire)
+    /// `is_chosen` looks at `names` names in all. Resolves once those that it picks have left the routes.
+    async fn close_for_gap(&self, names: usize, is_chosen: impl Fn(&Client) -> bool) {
+        let closing = self.work(|allowance| {
+            allowance.expect((4 * self.clients.count() + names) * CLIENT_STEPS)?;
+            let mut chosen = self.clients.all();
+            chosen.retain(|client| is_chosen(client));
+            chosen.iter().for_each(|client| client.close(CloseReason::UpstreamGap));
+            Ok(chosen)
+        });
+        let closed = closing.await.expect("work that is expected is never refused");
+        self.clients.wait_until_gone(closed).await;
     }
 }

@@ -3,5 +3,5 @@
 mod memory;
 mod work;
 
-pub use memory::{Block, Charge, Meter};
+pub use memory::{Block, Charge, Meter, OverCeiling};
 pub use work::{Budget, Exhausted};

@@ -55,6 +55,14 @@ impl Budget {
         self.spent >= self.limit
     }
 
+    pub fn set_limit(&mut self, limit: u64) {
+        self.limit = limit;
+    }
+
+    pub fn lower_limit(&mut self, limit: u64) {
+        self.limit = self.limit.min(limit);
+    }
+
     #[inline]
     pub fn spent(&self) -> u64 {
         self.spent

@@ -94,12 +94,12 @@ fn serve(loaded: Loaded, log: &LogQueue) -> Result<(), String> {
 
         loop {
             tokio::select! {
-                reason = hub.failed() => return Err(reason.to_owned()),
+                reason = hub.lifecycle().failed() => return Err(reason.to_owned()),
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
                 _ = hang_up.recv() => {
                     log.reopen();
-                    match hub.reload() {
+                    match hub.reload().await {
                         Ok(()) => tracing::info!("reloaded users and certificates"),
                         Err(error) => tracing::error!(error, "cannot reload; what could not be read stays as it was"),
                     }
@@ -108,7 +108,7 @@ fn serve(loaded: Loaded, log: &LogQueue) -> Result<(), String> {
         }
         tracing::info!(deadline_seconds = hub.settings().shutdown_timeout.as_secs(), "shutting down");
         tokio::select! {
-            reason = hub.failed() => return Err(reason.to_owned()),
+            reason = hub.lifecycle().failed() => return Err(reason.to_owned()),
             _ = interrupt.recv() => tracing::warn!("interrupted before every message was delivered"),
             cut_off = server.drain() => match cut_off {
                 0 => tracing::info!("every message was delivered"),

@@ -1,6 +1,7 @@
 //! What the rest of the server can see of one connection, and how it tells it to close.
 
 mod sink;
+mod subscriptions;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -12,9 +13,10 @@ use atomic_waker::AtomicWaker;
 use parking_lot::Mutex;
 
 pub use sink::{Sink, Written};
+pub use subscriptions::Subscriptions;
 
 use crate::protocol::Protocol;
-use crate::routing::{Kind, Name};
+use crate::routing::{Kind, Name, Slot};
 use crate::system::clock::Moment;
 
 pub type ClientId = u64;
@@ -28,6 +30,11 @@ pub enum Origin {
 }
 
 impl Origin {
+    /// Whether the client logs in as one of the ACL's users, and so falls under their changes.
+    pub fn has_acl_user(&self) -> bool {
+        matches!(self, Self::Tcp { .. } | Self::Unix { .. })
+    }
+
     /// The client's end, as `CLIENT LIST` gives it.
     pub fn address(&self) -> String {
         match self {
@@ -136,12 +143,35 @@ impl Gauge {
     }
 }
 
+/// A number that may be absent, which one task at a time writes and anybody reads.
+#[derive(Debug)]
+pub struct OptionalGauge(Gauge);
+
+impl OptionalGauge {
+    const ABSENT: usize = usize::MAX;
+
+    pub fn get(&self) -> Option<usize> {
+        Some(self.0.get()).filter(|&value| value != Self::ABSENT)
+    }
+
+    #[inline]
+    pub fn set(&self, value: Option<usize>) {
+        self.0.set(value.unwrap_or(Self::ABSENT));
+    }
+}
+
+impl Default for OptionalGauge {
+    fn default() -> Self {
+        Self(Gauge(AtomicUsize::new(Self::ABSENT)))
+    }
+}
+
 /// Figures that the connection's own task writes.
 #[derive(Debug, Default)]
 pub struct Activity {
     last_active: AtomicU64,
-    /// One more than the index of the latest command in the table, or 0 before the first.
-    pub last_command: Gauge,
+    /// The index of the latest command in the table.
+    pub last_command: OptionalGauge,
     pub commands: Gauge,
     pub bytes_in: Gauge,
     pub bytes_out: Gauge,
@@ -150,9 +180,11 @@ pub struct Activity {
     pub input_capacity: Gauge,
     /// Unsent replies of a connection that writes its own.
     pub reply_bytes: Gauge,
-    /// One more than the commands queued by `MULTI`, or 0 outside it.
-    pub multi_commands: Gauge,
+    /// The commands that are queued, between `MULTI` and `EXEC`.
+    pub multi_commands: OptionalGauge,
     pub multi_bytes: Gauge,
+    /// Copies that a request keeps while it waits: names to join, or messages for the upstream.
+    pub waiting_bytes: Gauge,
 }
 
 impl Activity {
@@ -172,15 +204,19 @@ pub struct Client {
     pub connected: Moment,
     pub identity: Mutex<Identity>,
     pub activity: Activity,
-    /// By [`Kind`]. Written under the control lock.
-    pub subscriptions: [Gauge; 3],
-    /// The memory that they take. Written under the control lock.
-    pub subscription_bytes: Gauge,
+    pub subscriptions: Subscriptions,
     /// Unsent bytes while the socket does not keep up, else 0. Written by the lane.
     pub backlog_bytes: Gauge,
     /// Written by the lane.
     pub bytes_delivered: Gauge,
+    /// Its place in the routes and in a lane, from its first subscription on.
+    slot: OnceLock<Slot>,
+    /// Whether the log shows that it has given that place up.
+    is_detached: AtomicBool,
     closed: OnceLock<Closure>,
+    /// This and `is_detached` are `SeqCst`: whoever closes a client sets one and reads the other, and
+    /// the departing client does the opposite.
+    must_stop: AtomicBool,
     released: AtomicBool,
     task: AtomicWaker,
 }
@@ -204,22 +240,24 @@ impl Client {
             identity: Mutex::new(Identity { user, ..Identity::default() }),
             activity,
             subscriptions: Default::default(),
-            subscription_bytes: Gauge::default(),
             backlog_bytes: Gauge::default(),
             bytes_delivered: Gauge::default(),
+            slot: OnceLock::new(),
+            is_detached: AtomicBool::new(false),
             closed: OnceLock::new(),
+            must_stop: AtomicBool::new(false),
             released: AtomicBool::new(false),
             task: AtomicWaker::new(),
         }
     }
 
     pub fn subscriptions_of(&self, kind: Kind) -> usize {
-        self.subscriptions[kind as usize].get()
+        self.subscriptions.count_of(kind)
     }
 
     #[inline]
     pub fn subscription_count(&self) -> usize {
-        self.subscriptions.iter().map(Gauge::get).sum()
+        self.subscriptions.count()
     }
 
     pub fn output_bytes(&self) -> usize {
@@ -230,14 +268,43 @@ impl Client {
     pub fn held_bytes(&self) -> usize {
         self.activity.input_capacity.get()
             + self.activity.multi_bytes.get()
-            + self.subscription_bytes.get()
+            + self.activity.waiting_bytes.get()
+            + self.subscriptions.bytes()
             + self.output_bytes()
     }
 
     /// Tells the connection's task to close it at once. The first reason stands.
     pub fn close(&self, reason: CloseReason) {
         let _ = self.closed.set(Closure { reason, held_bytes: self.held_bytes() });
+        if reason != CloseReason::Broken {
+            self.must_stop.store(true, Ordering::SeqCst);
+        }
         self.wake();
+    }
+
+    /// Whether it was closed, other than by a broken socket. After a break, the requests that were
+    /// read are still carried out, as in Redis.
+    #[inline]
+    pub fn must_stop(&self) -> bool {
+        self.must_stop.load(Ordering::SeqCst)
+    }
+
+    #[inline]
+    pub fn slot(&self) -> Option<Slot> {
+        self.slot.get().copied()
+    }
+
+    pub fn attach(&self, slot: Slot) {
+        self.slot.set(slot).expect("a client gets one slot in its life");
+    }
+
+    pub fn mark_detached(&self) {
+        self.is_detached.store(true, Ordering::SeqCst);
+    }
+
+    /// Whether a publish may still count it.
+    pub fn is_in_routes(&self) -> bool {
+        self.slot().is_some() && !self.is_detached.load(Ordering::SeqCst)
     }
 
     #[inline]

@@ -1,9 +1,9 @@
 //! `ACL`.
 
 use super::Action::Run;
-use super::{Command, Error, Flags, Reply, Row};
-use crate::access::{Categories as In, Grant, Users};
-use crate::broker::{off_worker, off_worker_if_many};
+use super::{Command, Error, Reply, Row};
+use crate::access::{Categories as In, Grant, User};
+use crate::broker::ChangedUsers;
 use crate::protocol::{Replies, parse_integer};
 use crate::session::Turn;
 
@@ -11,14 +11,10 @@ const ADMIN: &[In] = &[In::ADMIN, In::SLOW, In::DANGEROUS];
 
 pub const SUBCOMMANDS: &[Command] = &[
     Command::new("acl|setuser", -3, Run(set_user), ADMIN)
-        .flags(Flags::CONTROL)
         .doc("username [rule [rule ...]]", "Creates or changes a user, by all of these rules or none."),
     Command::new("acl|deluser", -3, Run(delete_users), ADMIN)
-        .flags(Flags::CONTROL)
         .doc("username [username ...]", "Removes users, and closes their connections."),
-    Command::new("acl|load", 2, Run(load), ADMIN)
-        .flags(Flags::CONTROL)
-        .doc("", "Replaces all users with those of the aclfile."),
+    Command::new("acl|load", 2, Run(load), ADMIN).doc("", "Replaces all users with those of the aclfile."),
     Command::new("acl|getuser", 3, Run(get_user), ADMIN).doc("username", "Describes a user."),
     Command::new("acl|list", 2, Run(list), ADMIN).doc("", "Gives every user as a line of an aclfile."),
     Command::new("acl|users", 2, Run(names), ADMIN).doc("", "Lists the names of the users."),
@@ -33,50 +29,64 @@ pub const SUBCOMMANDS: &[Command] = &[
 const PASSWORD_BITS_DEFAULT: i64 = 256;
 const PASSWORD_BITS_MAX: i64 = 4096;
 
+/// Finding, removing or naming one user.
+const USER_STEPS: usize = 200;
+
 fn refusal(cause: impl std::fmt::Display) -> Error {
     format!("ERR {cause}").into()
 }
 
-fn enforce(turn: &mut Turn<'_>, users: Users) {
-    let hub = turn.hub;
-    hub.replace_users(turn.change(), users);
-}
-
 fn set_user(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
-    let (users, channels) = (turn.users(), turn.settings().acl_pubsub_default);
-    let users = off_worker(|| users.with_rules(args[2], &args[3..], channels)).map_err(refusal)?;
-    enforce(turn, users);
+    let (name, rules) = (args[2], &args[3..]);
+    turn.reserve(rules.iter().map(|rule| 4 * rule.len() + 128).sum())?;
+    turn.change_config(ChangedUsers::These(&[name]), |config, allowance| {
+        allowance.spend(User::change_steps(config.users.get(name).map(|user| &**user), rules))?;
+        config.users =
+            config.users.with_rules(name, rules, config.settings.acl_pubsub_default).map_err(refusal)?;
+        Ok(())
+    })?;
     turn.replies().ok();
     Ok(())
 }
 
 fn delete_users(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
-    let users = turn.users();
-    let (users, removed) = off_worker(|| users.without(&args[2..])).map_err(refusal)?;
-    enforce(turn, users);
+    let (names, mut removed) = (&args[2..], 0);
+    turn.change_config(ChangedUsers::These(names), |config, allowance| {
+        allowance.spend(names.len() * 4 * USER_STEPS)?;
+        (config.users, removed) = config.users.without(names).map_err(refusal)?;
+        Ok(())
+    })?;
     turn.replies().integer(removed);
     Ok(())
 }
 
 fn load(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    let settings = turn.settings();
-    if settings.aclfile.is_none() {
+    if turn.settings().aclfile.is_none() {
         return Err(
             "ERR This Redis instance is not configured to use an ACL file. Set aclfile at the start.".into(),
         );
     }
-    let users = off_worker(|| settings.load_users());
-    enforce(turn, users.map_err(|error| refusal(format_args!("{error}. The users are unchanged.")))?);
+    turn.prepare_to_read_files()?;
+    let users = turn
+        .settings()
+        .load_users()
+        .map_err(|error| refusal(format_args!("{error}. The users are unchanged.")))?;
+    turn.change_config(ChangedUsers::All, |config, _| {
+        config.users = users.clone();
+        Ok(())
+    })?;
     turn.replies().ok();
     Ok(())
 }
 
 fn get_user(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
-    let (user, replies) = (turn.users().get(args[2]).cloned(), turn.replies());
-    let Some(user) = user else {
-        replies.null();
+    let Some(user) = turn.users().get(args[2]).cloned() else {
+        turn.replies().null();
         return Ok(());
     };
+    turn.spend(user.size_steps())?;
+    turn.reserve(2 * user.size_steps())?;
+    let replies = turn.replies();
     let flags = user.flags();
     replies.map(6);
     replies.bulk("flags");
@@ -111,15 +121,21 @@ fn write_array(
 }
 
 fn list(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    let (config, replies) = (turn.hub.config(), turn.replies());
-    off_worker(|| write_array(replies, config.users.iter().map(|user| user.describe())));
+    let users = turn.users().clone();
+    turn.spend(users.len() * USER_STEPS)?;
+    // A user takes no fewer steps to describe than its description has bytes.
+    let steps = users.iter().map(|user| user.size_steps()).sum();
+    turn.spend(steps)?;
+    turn.reserve(steps)?;
+    write_array(turn.replies(), users.iter().map(|user| user.describe()));
     Ok(())
 }
 
 fn names(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    let (config, replies) = (turn.hub.config(), turn.replies());
-    let users = config.users.iter();
-    off_worker_if_many(users.len(), || write_array(replies, users.map(|user| user.name())));
+    let users = turn.users().clone();
+    turn.spend(users.len() * USER_STEPS)?;
+    turn.reserve_reply(users.iter().map(|user| user.name().len() + 16).sum())?;
+    write_array(turn.replies(), users.iter().map(|user| user.name()));
     Ok(())
 }
 

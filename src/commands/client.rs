@@ -1,7 +1,7 @@
 //! The `CLIENT` subcommands that concern the connection itself.
 
 use super::Action::Run;
-use super::{Command, Error, Flags, Reply, client_list};
+use super::{Command, Error, Reply, client_list};
 use crate::access::Categories as In;
 use crate::routing::Name;
 use crate::session::{ReplyMode, Turn};
@@ -26,7 +26,7 @@ pub const SUBCOMMANDS: &[Command] = &[
     Command::new("client|info", 2, Run(client_list::info), OWN).doc("", "Describes the connection."),
     Command::new("client|list", -2, Run(client_list::list), OTHERS)
         .doc("[TYPE type] [ID client-id [client-id ...]]", "Describes the connections."),
-    Command::new("client|kill", -3, Run(client_list::kill), OTHERS).flags(Flags::CONTROL).doc(
+    Command::new("client|kill", -3, Run(client_list::kill), OTHERS).doc(
         "[ip:port] [ID client-id] [TYPE type] [USER username] [ADDR ip:port] [LADDR ip:port] [MAXAGE seconds] [SKIPME yes-or-no]",
         "Closes the connections that match.",
     ),

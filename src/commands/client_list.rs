@@ -4,11 +4,18 @@ use std::fmt::Write;
 use std::sync::Arc;
 
 use super::{Error, Reply, Row};
-use crate::broker::off_worker_if_many;
+use crate::broker::CLIENT_STEPS;
 use crate::client::{Client, ClientId, CloseReason, Identity, Origin};
 use crate::protocol::parse_integer;
 use crate::routing::Kind;
 use crate::session::Turn;
+
+/// Describing one client, and the length of its line beside the texts that it chose.
+const LINE_STEPS: usize = 1000;
+const LINE_BYTES: usize = 400;
+
+/// Matching one client against a filter, and closing it.
+const KILL_STEPS: usize = 10 * CLIENT_STEPS;
 
 /// Redis's line for a client. Fields about keys, replication and its own buffers are 0.
 fn describe(client: &Client, out: &mut String) {
@@ -16,7 +23,7 @@ fn describe(client: &Client, out: &mut String) {
         client.identity.lock().clone();
     let activity = &client.activity;
     let (input, output) = (activity.input_bytes.get(), client.output_bytes());
-    let command = activity.last_command.get().checked_sub(1).map_or("NULL", |index| Row::all()[index].name);
+    let command = activity.last_command.get().map_or("NULL", |index| Row::all()[index].name);
     let fd = match client.origin {
         Origin::Tcp { fd, .. } | Origin::Unix { fd, .. } => fd,
         Origin::InProcess => -1,
@@ -34,7 +41,7 @@ fn describe(client: &Client, out: &mut String) {
         ("sub", &client.subscriptions_of(Kind::Channel)),
         ("psub", &client.subscriptions_of(Kind::Pattern)),
         ("ssub", &client.subscriptions_of(Kind::Shard)),
-        ("multi", &(activity.multi_commands.get() as i64 - 1)),
+        ("multi", &activity.multi_commands.get().map_or(-1, |count| count as i64)),
         ("watch", &0),
         ("qbuf", &input),
         ("qbuf-free", &activity.input_capacity.get().saturating_sub(input)),
@@ -69,7 +76,7 @@ fn flags(client: &Client) -> String {
     let Identity { no_evict, no_touch, .. } = *client.identity.lock();
     let flags = [
         ('P', client.subscription_count() > 0),
-        ('x', client.activity.multi_commands.get() > 0),
+        ('x', client.activity.multi_commands.get().is_some()),
         ('U', matches!(client.origin, Origin::Unix { .. })),
         ('e', no_evict),
         ('T', no_touch),
@@ -110,6 +117,9 @@ impl Class {
 
 pub fn list(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     let registry = turn.hub.clients();
+    let is_by_id = args.get(2).is_some_and(|filter| filter.eq_ignore_ascii_case(b"id"));
+    turn.allowance.expect(if is_by_id { 0 } else { registry.count() * LINE_STEPS })?;
+    turn.spend(args.len() * LINE_STEPS)?;
     let clients = match &args[2..] {
         [] => registry.all(),
         [filter, class] if filter.eq_ignore_ascii_case(b"type") => {
@@ -127,17 +137,26 @@ pub fn list(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     };
     // The same id may be asked for any number of times.
     let bytes_max = turn.settings().client_query_buffer_limit;
+    let line_bytes = |client: &Arc<Client>| {
+        let identity = client.identity.lock();
+        LINE_BYTES
+            + 4 * identity.user.len()
+            + identity.name.len()
+            + identity.library_name.len()
+            + identity.library_version.len()
+    };
+    let bytes: usize = clients.iter().map(line_bytes).sum();
+    // The lines are copied once more, into the reply.
+    turn.reserve_reply(2 * bytes.min(bytes_max))?;
     let mut lines = String::new();
-    off_worker_if_many(clients.len(), || {
-        for client in &clients {
-            describe(client, &mut lines);
-            if lines.len() > bytes_max {
-                return Err("ERR the list is larger than client-query-buffer-limit".into());
-            }
+    for client in &clients {
+        describe(client, &mut lines);
+        if lines.len() > bytes_max {
+            return Err("ERR the list is larger than client-query-buffer-limit".into());
         }
-        turn.replies().text(lines);
-        Ok(())
-    })
+    }
+    turn.replies().text(lines);
+    Ok(())
 }
 
 #[derive(Default)]
@@ -196,13 +215,12 @@ pub fn kill(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
         false => Filter::parse(turn, &args[2..])?,
     };
     let (registry, caller) = (turn.hub.clients(), Arc::clone(turn.client()));
+    turn.allowance.expect(filter.id.map_or(registry.count(), |_| 1) * KILL_STEPS)?;
     let mut victims = filter.id.map_or_else(|| registry.all(), |id| Vec::from_iter(registry.get(id)));
-    off_worker_if_many(victims.len() * 8, || {
-        victims.retain(|client| filter.matches(client) && (filter.includes_caller || client.id != caller.id));
-        for victim in victims.iter().filter(|victim| victim.id != caller.id) {
-            turn.change().close(victim, CloseReason::Killed);
-        }
-    });
+    victims.retain(|client| filter.matches(client) && (filter.includes_caller || client.id != caller.id));
+    for victim in victims.iter().filter(|victim| victim.id != caller.id) {
+        turn.close_client(Arc::clone(victim), CloseReason::Killed);
+    }
     if victims.iter().any(|victim| victim.id == caller.id) {
         turn.end_after_reply(CloseReason::Killed);
     }

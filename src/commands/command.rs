@@ -63,6 +63,8 @@ fn list(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
                     rows.retain(|row| row.categories.intersects(category));
                 }
                 b"pattern" => {
+                    // Each byte of the pattern may be tried on each byte of each name.
+                    turn.spend(value.len().saturating_mul(rows.iter().map(|row| row.name.len()).sum()))?;
                     let pattern = value.to_ascii_lowercase();
                     rows.retain(|row| glob::matches(&pattern, row.name.as_bytes()));
                 }
@@ -76,16 +78,24 @@ fn list(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     Ok(())
 }
 
-fn named_rows(names: &[&[u8]]) -> Result<Vec<Option<Row>>, Error> {
+/// Finding and describing a command, at the most: one with many subcommands.
+const DESCRIPTION_STEPS: usize = 4000;
+const DESCRIPTION_BYTES: usize = 4000;
+
+fn named_rows(turn: &mut Turn<'_>, names: &[&[u8]]) -> Result<Vec<Option<Row>>, Error> {
     match names.len() {
         0 => Ok(Row::all()[..COMMANDS.len()].iter().copied().map(Some).collect()),
-        1..=NAMES_MAX => Ok(names.iter().map(|name| Row::named(name)).collect()),
+        1..=NAMES_MAX => {
+            turn.spend(names.len() * DESCRIPTION_STEPS)?;
+            turn.reserve(names.len() * DESCRIPTION_BYTES)?;
+            Ok(names.iter().map(|name| Row::named(name)).collect())
+        }
         _ => Err(format!("ERR at most {NAMES_MAX} commands can be described at once").into()),
     }
 }
 
 fn info(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
-    let (rows, replies) = (named_rows(&args[2..])?, turn.replies());
+    let (rows, replies) = (named_rows(turn, &args[2..])?, turn.replies());
     replies.array(rows.len());
     for row in rows {
         match row {
@@ -124,7 +134,7 @@ fn write_info(replies: &mut Replies, command: &Command) {
 }
 
 fn docs(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
-    let (rows, replies) = (named_rows(&args[2..])?, turn.replies());
+    let (rows, replies) = (named_rows(turn, &args[2..])?, turn.replies());
     replies.map(rows.iter().flatten().count());
     rows.iter().flatten().for_each(|row| write_docs(replies, row));
     Ok(())

@@ -1,9 +1,9 @@
 //! `CONFIG`.
 
 use super::Action::Run;
-use super::{Command, Error, Flags, Reply};
+use super::{Command, Error, Reply};
 use crate::access::Categories as In;
-use crate::broker::{off_worker, off_worker_if_many};
+use crate::broker::ChangedUsers;
 use crate::session::Turn;
 use crate::settings::RESERVED_FILES;
 use crate::system::os;
@@ -14,7 +14,6 @@ pub const SUBCOMMANDS: &[Command] = &[
     Command::new("config|get", -3, Run(get), ADMIN)
         .doc("parameter [parameter ...]", "Gives the settings whose names match these patterns."),
     Command::new("config|set", -4, Run(set), ADMIN)
-        .flags(Flags::CONTROL)
         .doc("parameter value [parameter value ...]", "Changes all of these settings, or none."),
     Command::new("config|resetstat", 2, Run(reset_counters), ADMIN).doc("", "Sets the counters to zero."),
     Command::new("config|rewrite", 2, Run(rewrite), ADMIN)
@@ -22,12 +21,20 @@ pub const SUBCOMMANDS: &[Command] = &[
     Command::help("config|help", &[In::SLOW]),
 ];
 
-/// Each pattern is tried on about this many names.
-const NAMES_PER_PATTERN: usize = 50;
+/// Reading all settings or checking a change, and trying one byte of a pattern on all their names.
+const SETTINGS_STEPS: usize = 10_000;
+const PATTERN_BYTE_STEPS: usize = 200;
 
 fn get(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
-    let (settings, patterns) = (turn.settings(), &args[2..]);
-    let found = off_worker_if_many(patterns.len() * NAMES_PER_PATTERN, || settings.get(patterns));
+    let patterns = &args[2..];
+    turn.spend(
+        SETTINGS_STEPS
+            + patterns
+                .iter()
+                .map(|pattern| (pattern.len() + 1).min(1024) * PATTERN_BYTE_STEPS)
+                .sum::<usize>(),
+    )?;
+    let found = turn.settings().get(patterns);
     let replies = turn.replies();
     replies.map(found.len());
     for (name, value) in found {
@@ -39,13 +46,13 @@ fn get(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
 
 fn set(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     let (pairs, []) = args[2..].as_chunks::<2>() else { return Err(Error::syntax()) };
+    turn.spend(SETTINGS_STEPS + 4 * args.iter().map(|arg| arg.len()).sum::<usize>())?;
     let pairs: Vec<_> = pairs.iter().map(|&[name, value]| (name, value)).collect();
-    let settings = turn.settings().with_changes(&pairs).map_err(|error| format!("ERR {error}"))?;
     let named = |prefix: &str| {
-        pairs
-            .iter()
-            .map(|(name, _)| *name)
-            .find(|name| name.to_ascii_lowercase().starts_with(prefix.as_bytes()))
+        let has_prefix = |name: &&[u8]| {
+            name.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix.as_bytes()))
+        };
+        pairs.iter().map(|(name, _)| *name).find(has_prefix)
     };
     let failure = |name: &[u8], cause: &str| {
         Error::quoting(
@@ -54,17 +61,21 @@ fn set(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
             &format!("') - {cause}"),
         )
     };
-    let allowed = os::open_file_limit().saturating_sub(RESERVED_FILES).max(1);
-    if let Some(name) = named("maxclients").filter(|_| settings.maxclients > allowed) {
-        let cause = "The operating system is not able to handle the specified number of clients";
-        return Err(failure(name, &format!("{cause}, try with {allowed}")));
-    }
-
     // Setting a TLS file to the path that it already has is how Redis is told of a renewed certificate.
-    let (hub, tls_name) = (turn.hub, named("tls-"));
-    let change = turn.change();
-    off_worker(|| hub.replace_settings(change, settings, tls_name.is_some()))
-        .map_err(|cause| failure(tls_name.unwrap_or(args[2]), &cause))?;
+    let tls_name = named("tls-");
+    if tls_name.is_some() {
+        turn.prepare_to_read_files()?;
+    }
+    turn.change_config(ChangedUsers::These(&[]), |config, _| {
+        let settings = config.settings.with_changes(&pairs).map_err(|error| format!("ERR {error}"))?;
+        let allowed = os::open_file_limit().saturating_sub(RESERVED_FILES).max(1);
+        if let Some(name) = named("maxclients").filter(|_| settings.maxclients > allowed) {
+            let cause = "The operating system is not able to handle the specified number of clients";
+            return Err(failure(name, &format!("{cause}, try with {allowed}")));
+        }
+        config.set_settings(settings);
+        tls_name.map_or(Ok(()), |name| config.reload_tls().map_err(|cause| failure(name, &cause)))
+    })?;
     turn.replies().ok();
     Ok(())
 }

@@ -5,7 +5,11 @@ use super::{Error, Reply, client, subscribe};
 use crate::protocol::{Protocol, parse_integer};
 use crate::session::Turn;
 
+/// Finding a user and comparing its passwords. Hashing the one that was given takes a step for each byte.
+const LOGIN_STEPS: usize = 500;
+
 pub fn ping(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
+    turn.reserve_reply(args[args.len() - 1].len())?;
     let (is_subscribed, replies) = (turn.session.is_in_subscribed_mode(), turn.replies());
     match (is_subscribed, &args[1..]) {
         (_, [_, _, ..]) => return Err(Error::arity("ping")),
@@ -21,6 +25,7 @@ pub fn ping(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
 }
 
 pub fn echo(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
+    turn.reserve_reply(args[1].len())?;
     turn.replies().bulk(args[1]);
     Ok(())
 }
@@ -100,11 +105,12 @@ pub fn auth(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
 }
 
 fn log_in(turn: &mut Turn<'_>, name: &[u8], password: &[u8]) -> Reply {
+    turn.spend(password.len() + LOGIN_STEPS)?;
     let Some(user) = turn.users().authenticate(name, password).cloned() else {
         turn.hub.stats().local().authentication_failures.add(1);
         return Err("WRONGPASS invalid username-password pair or user is disabled.".into());
     };
-    turn.session.set_user(user, true);
+    turn.set_user(user, true);
     Ok(())
 }
 
@@ -119,10 +125,8 @@ pub fn select(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
 }
 
 pub fn reset(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    subscribe::leave_all(turn);
-    turn.refresh_config();
-    let user = turn.users().default_user().clone();
-    turn.session.reset(user);
+    subscribe::leave_all(turn)?;
+    turn.reset();
     turn.replies().simple("RESET");
     Ok(())
 }

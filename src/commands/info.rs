@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use super::{Reply, Row};
-use crate::broker::{Hub, off_worker_if_many};
+use crate::broker::{CLIENT_STEPS, Hub};
 use crate::client::CloseReason;
 use crate::routing::Kind;
 use crate::session::Turn;
@@ -54,7 +54,12 @@ impl Fields {
     }
 }
 
+/// All sections, but for the count of the clients.
+const INFO_STEPS: usize = 20_000;
+
 pub fn info(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
+    turn.allowance
+        .expect(INFO_STEPS + args.len() * SECTIONS.len() + turn.hub.clients().count() * CLIENT_STEPS)?;
     let is_asked = |name: &str| args[1..].iter().any(|arg| arg.eq_ignore_ascii_case(name.as_bytes()));
     let (wants_all, wants_default) =
         (is_asked("all") || is_asked("everything"), args.len() == 1 || is_asked("default"));
@@ -75,14 +80,14 @@ fn wall_clock() -> Duration {
 }
 
 fn server(hub: &Hub, fields: &mut Fields) {
-    let (settings, uptime) = (hub.settings(), hub.uptime().as_secs());
+    let (settings, uptime) = (hub.settings(), hub.lifecycle().uptime().as_secs());
     fields.add("redis_version", REDIS_VERSION);
     fields.add("fanwire_version", env!("CARGO_PKG_VERSION"));
     fields.add("redis_mode", "standalone");
     fields.add("os", os::operating_system());
     fields.add("arch_bits", usize::BITS);
     fields.add("process_id", std::process::id());
-    fields.add("run_id", hub.run_id());
+    fields.add("run_id", hub.lifecycle().run_id());
     fields.add("tcp_port", if settings.port == 0 { settings.tls.port } else { settings.port });
     fields.add("server_time_usec", wall_clock().as_micros());
     fields.add("uptime_in_seconds", uptime);
@@ -94,12 +99,12 @@ fn server(hub: &Hub, fields: &mut Fields) {
 }
 
 fn clients(hub: &Hub, fields: &mut Fields) {
-    let census = off_worker_if_many(hub.clients().count() / 16, || hub.clients().census());
+    let census = hub.clients().census();
     fields.add("connected_clients", census.connected);
     fields.add("maxclients", hub.settings().maxclients);
     fields.add("blocked_clients", 0);
     fields.add("pubsub_clients", census.subscribed);
-    fields.add("lagging_subscribers", hub.lagging_subscribers());
+    fields.add("lagging_subscribers", hub.data().lagging_subscribers());
     fields.add("client_recent_max_input_buffer", census.input_bytes_max);
     fields.add("client_recent_max_output_buffer", census.output_bytes_max);
 }
@@ -112,7 +117,7 @@ fn memory(hub: &Hub, fields: &mut Fields) {
     fields.add_bytes("maxmemory", 0);
     fields.add("maxmemory_clients", hub.settings().maxmemory_clients_bytes().unwrap_or(0));
     fields.add("mem_clients_normal", hub.meter().used_bytes());
-    fields.add("mem_log", hub.log_bytes());
+    fields.add("mem_log", hub.data().log_bytes());
 }
 
 fn persistence(_: &Hub, fields: &mut Fields) {
@@ -128,7 +133,7 @@ fn stats(hub: &Hub, fields: &mut Fields) {
     let closed =
         |reason: CloseReason| hub.stats().total(|counters| &counters.connections_closed[reason as usize]);
     let calls = Row::all().iter().map(|row| hub.stats().command_total(row.index, |counters| &counters.calls));
-    let routes = &hub.routes();
+    let routes = &hub.data().routes();
     fields.add("total_connections_received", total(|counters| &counters.connections_accepted));
     fields.add("total_commands_processed", calls.sum::<u64>());
     fields.add("total_net_input_bytes", total(|counters| &counters.bytes_in));
@@ -146,11 +151,16 @@ fn stats(hub: &Hub, fields: &mut Fields) {
     fields.add("acl_access_denied_auth", total(|counters| &counters.authentication_failures));
     fields.add("acl_access_denied_cmd", total(|counters| &counters.commands_denied));
     fields.add("acl_access_denied_channel", total(|counters| &counters.channels_denied));
-    fields.add("subscriptions", Kind::ALL.iter().map(|&kind| hub.subscriptions(kind)).sum::<usize>());
+    fields
+        .add("subscriptions", Kind::ALL.iter().map(|&kind| hub.control().subscriptions(kind)).sum::<usize>());
     fields.add("total_messages_published", total(|counters| &counters.messages_published));
     fields.add("dropped_log_lines", DROPPED_LOG_LINES.load(Relaxed));
     fields.add("total_deliveries", total(|counters| &counters.deliveries));
     fields.add("total_deliveries_dropped", total(|counters| &counters.deliveries_dropped));
+    fields.add("total_busy_turns", total(|counters| &counters.busy_turns));
+    fields.add("total_costly_turns", total(|counters| &counters.costly_turns));
+    fields.add("total_control_waits", total(|counters| &counters.control_waits));
+    fields.add("turn_overrun_steps_max", hub.scheduler().overrun_steps_max());
 }
 
 fn replication(_: &Hub, fields: &mut Fields) {

@@ -1,13 +1,16 @@
-//! The commands: one table, and a handler for each row.
+//! The commands: one table, a handler for each row, and the way of a request to its handler.
 
 mod acl;
+mod checks;
 mod client;
 mod client_list;
 mod command;
 mod config;
 mod connection;
+mod dispatch;
 mod info;
 mod keyless;
+mod pipeline;
 mod publish;
 mod pubsub;
 mod row;
@@ -15,6 +18,9 @@ mod subscribe;
 mod table;
 mod transaction;
 
-pub use row::{Action, Command, Error, Flags, Reply};
-pub use subscribe::leave_all;
-pub use table::{Found, Row, find};
+pub use dispatch::take_turn;
+pub use table::Row;
+
+use crate::session::Error;
+use row::{Action, Command, Flags, Reply};
+use table::{Found, find};

@@ -12,6 +12,7 @@ pub fn messages<'a>(kind: Kind, args: &[&'a [u8]]) -> impl Iterator<Item = Messa
 }
 
 pub fn publish_now(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
-    turn.publish(&messages(kind, args).collect::<Vec<_>>(), Answers::Total);
+    turn.reserve(args.len() * size_of::<Message<'_>>())?;
+    turn.publish(&messages(kind, args).collect::<Vec<_>>(), Answers::Total)?;
     Ok(())
 }

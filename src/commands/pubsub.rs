@@ -3,9 +3,7 @@
 use super::Action::Run;
 use super::{Command, Error, Reply};
 use crate::access::Categories as In;
-use crate::broker::{off_worker, off_worker_if_many};
 use crate::budget::{Budget, Exhausted};
-use crate::protocol::Replies;
 use crate::routing::glob;
 use crate::routing::{Kind, Name, NameMap};
 use crate::session::Turn;
@@ -25,39 +23,35 @@ pub const SUBCOMMANDS: &[Command] = &[
     Command::help("pubsub|help", &[In::SLOW]),
 ];
 
-/// A listing that takes more than this, about a millisecond, starts again off the worker.
-const WORKER_EFFORT: Budget = Budget::steps(300_000);
-const NAME_EFFORT: usize = 20;
+/// Finding one name and writing it, and what a reply holds for it beside its bytes.
+const NAME_STEPS: usize = 16;
+const NAME_REPLY_BYTES: usize = 24;
 
 fn list(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
     if args.len() > 3 {
         return Err(Error::subcommand_syntax(args));
     }
-    let routes = turn.steady_routes();
+    let routes = turn.steady_routes()?;
     let map = if kind == Kind::Shard { &routes.shards } else { &routes.channels };
-    let answer = |replies: &mut Replies, effort| {
-        let names = matching(map, args.get(2).copied(), effort)?;
-        replies.array(names.len());
-        names.iter().for_each(|name| replies.bulk(&***name));
-        Ok(())
-    };
-    answer(turn.replies(), WORKER_EFFORT)
-        .or_else(|Exhausted| {
-            turn.release_routes();
-            off_worker(|| answer(turn.replies(), Budget::UNLIMITED))
-        })
-        .map_err(|_| Error::syntax())
+    turn.spend(map.len() * NAME_STEPS)?;
+    turn.reserve(map.len() * size_of::<&Name>())?;
+    let names = matching(map, args.get(2).copied(), &mut turn.allowance.budget);
+    let names = names.map_err(|Exhausted| turn.allowance.exhausted())?;
+    turn.reserve_reply(names.iter().map(|name| name.len() + NAME_REPLY_BYTES).sum())?;
+    let replies = turn.replies();
+    replies.array(names.len());
+    names.iter().for_each(|name| replies.bulk(&***name));
+    Ok(())
 }
 
 fn matching<'a>(
     map: &'a NameMap,
     pattern: Option<&[u8]>,
-    mut effort: Budget,
+    budget: &mut Budget,
 ) -> Result<Vec<&'a Name>, Exhausted> {
     let mut names = Vec::new();
     map.try_for_each(&mut |name, _| {
-        effort.spend(NAME_EFFORT + name.len())?;
-        if pattern.map_or(Ok(true), |pattern| glob::matches_after(0, pattern, name, &mut effort))? {
+        if pattern.map_or(Ok(true), |pattern| glob::matches_after(0, pattern, name, budget))? {
             names.push(name);
         }
         Ok(())
@@ -66,19 +60,20 @@ fn matching<'a>(
 }
 
 fn count(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
-    let (routes, names, replies) = (turn.steady_routes(), &args[2..], turn.replies());
+    let names = &args[2..];
+    turn.spend(names.len() * 4 * NAME_STEPS)?;
+    turn.reserve_reply(names.iter().map(|name| name.len() + NAME_REPLY_BYTES).sum())?;
+    let (routes, replies) = (turn.steady_routes()?, turn.replies());
     replies.array(names.len() * 2);
-    off_worker_if_many(names.len() / 8, || {
-        for name in names {
-            replies.bulk(name);
-            replies.integer(routes.get(kind, name).map_or(0, |list| list.count()));
-        }
-    });
+    for name in names {
+        replies.bulk(name);
+        replies.integer(routes.get(kind, name).map_or(0, |list| list.count()));
+    }
     Ok(())
 }
 
 fn count_patterns(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    let count = turn.steady_routes().patterns.len();
+    let count = turn.steady_routes()?.patterns.len();
     turn.replies().integer(count);
     Ok(())
 }

@@ -2,61 +2,13 @@
 
 use crate::access::Categories;
 use crate::routing::Kind;
-use crate::session::Turn;
-
-/// An error reply, starting with its code.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Error(pub Vec<u8>);
+use crate::session::{Error, Turn};
 
 /// A handler writes its reply itself, or returns an error having written nothing.
 pub type Reply = Result<(), Error>;
 
 /// It gets all words of the request, the command's name included, and their number has been checked.
 pub type Handler = fn(&mut Turn<'_>, &[&[u8]]) -> Reply;
-
-/// How much of a client's own text an error repeats.
-pub(super) const QUOTED_BYTES_MAX: usize = 128;
-
-impl<T: Into<String>> From<T> for Error {
-    fn from(text: T) -> Self {
-        Self(text.into().into_bytes())
-    }
-}
-
-impl Error {
-    /// An error that repeats something the client sent.
-    pub fn quoting(before: &str, text: &[u8], after: &str) -> Self {
-        Self([before.as_bytes(), cut(text, QUOTED_BYTES_MAX), after.as_bytes()].concat())
-    }
-
-    pub fn arity(command: &str) -> Self {
-        format!("ERR wrong number of arguments for '{command}' command").into()
-    }
-
-    pub fn syntax() -> Self {
-        "ERR syntax error".into()
-    }
-
-    pub fn not_an_integer() -> Self {
-        "ERR value is not an integer or out of range".into()
-    }
-
-    pub fn too_many_subscriptions(limit: usize) -> Self {
-        format!("ERR too many subscriptions: max-subscriptions is {limit}").into()
-    }
-
-    /// For a subcommand whose number of arguments the table cannot express.
-    pub fn subcommand_syntax(args: &[&[u8]]) -> Self {
-        let help = format!("'. Try {} HELP.", args[0].to_ascii_uppercase().escape_ascii());
-        Self::quoting("ERR unknown subcommand or wrong number of arguments for '", args[1], &help)
-    }
-}
-
-/// Shortens text as Redis does, which treats it as a C string.
-pub(super) fn cut(text: &[u8], bytes_max: usize) -> &[u8] {
-    let text = &text[..text.len().min(bytes_max)];
-    &text[..memchr::memchr(0, text).unwrap_or(text.len())]
-}
 
 /// How the dispatcher treats a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,7 +22,7 @@ impl Flags {
     pub const WHILE_SUBSCRIBED: Self = Self(2);
     /// Runs at once inside `MULTI`.
     pub const NOT_QUEUED: Self = Self(4);
-    /// Is permitted and run under the control lock.
+    /// May go on with the change that the command before it has opened.
     pub const CONTROL: Self = Self(8);
 
     pub const fn and(self, other: Self) -> Self {

@@ -1,9 +1,23 @@
 //! The six commands that change subscriptions.
+//!
+//! A request that fits a turn runs in it. A longer one, and any subscribe on a relay, is copied and
+//! goes on in the connection's task.
+
+use std::sync::Arc;
 
 use super::{Error, Reply};
-use crate::broker::{Output, off_worker_if_many};
-use crate::routing::Kind;
-use crate::session::Turn;
+use crate::access::User;
+use crate::broker::{Batch, CONTROL_STEPS_MAX, Change, Edge, Hub, Lack, Output, Pace, Rejection};
+use crate::budget::Budget;
+use crate::client::CloseReason;
+use crate::routing::{Kind, Name};
+use crate::session::{Session, Turn};
+
+/// It leaves half of a busy turn for parsing and permissions.
+const STEPS_IN_ONE_TURN_MAX: usize = Pace::Busy.steps() / 2;
+
+/// Copying one name of a long request.
+const COPY_STEPS: usize = 8;
 
 /// Channels and patterns share the count in a confirmation, and shard channels have their own.
 fn confirm(output: &mut Output, command: &str, kind: Kind, name: Option<&[u8]>) {
@@ -13,74 +27,132 @@ fn confirm(output: &mut Output, command: &str, kind: Kind, name: Option<&[u8]>) 
     output.replies.confirmation(command, name, count);
 }
 
-pub fn subscribe(turn: &mut Turn<'_>, command: &str, kind: Kind, names: &[&[u8]]) -> Reply {
+pub fn steps_for(names: &[&[u8]]) -> usize {
+    Change::steps_for(names.len(), names.iter().map(|name| name.len()).sum())
+}
+
+fn copy_names(turn: &mut Turn<'_>, kind: Kind, names: &[&[u8]]) -> Result<Vec<(Kind, Name)>, Error> {
+    turn.spend(names.len() * COPY_STEPS)?;
+    turn.reserve_reply(names.iter().map(|name| size_of::<(Kind, Name)>() + name.len()).sum())?;
+    Ok(names.iter().map(|&name| (kind, name.into())).collect())
+}
+
+fn report(outcome: Result<(), Rejection>, hub: &Hub, session: &mut Session) {
+    if let Err(rejection) = outcome {
+        session.reply_with_error(hub, rejection.reply());
+    }
+}
+
+/// Does what a revocation would have done, had the client already held the name that it has just joined.
+struct Recheck {
+    checked_for: Arc<User>,
+    /// For all names of the request. It is used only if the user changes meanwhile.
+    budget: Budget,
+}
+
+impl Recheck {
+    fn new(turn: &Turn<'_>) -> Self {
+        Self { checked_for: Arc::clone(turn.session.user()), budget: Budget::steps(CONTROL_STEPS_MAX as u64) }
+    }
+
+    fn after_join(&mut self, hub: &Hub, output: &Output, kind: Kind, name: &[u8]) {
+        let config = hub.config();
+        let may_keep = config.users.get(self.checked_for.name()).is_some_and(|user| {
+            Arc::ptr_eq(user, &self.checked_for) || user.may_keep(kind, name, &mut self.budget) == Ok(true)
+        });
+        if !may_keep {
+            output.client.close(CloseReason::Revoked);
+        }
+    }
+}
+
+pub fn subscribe(turn: &mut Turn<'_>, command: &'static str, kind: Kind, names: &[&[u8]]) -> Reply {
     if kind == Kind::Shard && turn.is_in_exec() {
         return Err("ERR SSUBSCRIBE isn't allowed for a DENY BLOCKING client".into());
     }
-    off_worker_if_many(names.len(), || {
-        check_room(turn, kind, names)?;
-        for name in names {
-            let version = turn.config_version();
-            let (change, output) = turn.change_and_output();
-            change.join(output, kind, name);
-            confirm(output, command, kind, Some(name));
-            change.pace(output);
-            // The lock may have been let go just now, and the user's channels changed meanwhile.
-            if turn.refresh_config() != version {
-                turn.close_unless_permitted(kind, names);
-            }
-        }
-        Ok(())
-    })
+    let (hub, steps, mut recheck) = (turn.hub, steps_for(names), Recheck::new(turn));
+    if !turn.is_in_exec() && (steps > STEPS_IN_ONE_TURN_MAX || hub.upstream().is_some()) {
+        let names = copy_names(turn, kind, names)?;
+        turn.then(move |hub, session| {
+            Box::pin(async move {
+                let subscribing =
+                    hub.subscribe(&mut session.output, names, Batch::Divisible, |edge, _, output| {
+                        if let Edge::Name(kind, name) = edge {
+                            recheck.after_join(hub, output, kind, name);
+                            confirm(output, command, kind, Some(name));
+                        }
+                    });
+                report(subscribing.await, hub, session);
+            })
+        });
+        return Ok(());
+    }
+    turn.spend(steps)?;
+    let (change, output, allowance) = turn.change()?;
+    hub.admit_names(output, names.iter().map(|&name| (kind, name)), 0, allowance)?;
+    for &name in names {
+        change.join(output, kind, &name.into());
+        recheck.after_join(hub, output, kind, name);
+        confirm(output, command, kind, Some(name));
+    }
+    output.set_waiting_bytes(0);
+    Ok(())
 }
 
-/// Refuses the whole command if its new names would pass `max-subscriptions`.
-fn check_room(turn: &mut Turn<'_>, kind: Kind, names: &[&[u8]]) -> Reply {
-    let limit = turn.settings().max_subscriptions;
-    let (change, output) = turn.change_and_output();
-    let room = limit.saturating_sub(output.client.subscription_count());
-    if names.len() > room {
-        let new: ahash::HashSet<_> =
-            names.iter().filter(|name| !change.is_subscribed(&output.client, kind, name)).collect();
-        if new.len() > room {
-            return Err(Error::too_many_subscriptions(limit));
+pub fn unsubscribe(turn: &mut Turn<'_>, command: &'static str, kind: Kind, names: &[&[u8]]) -> Reply {
+    if names.is_empty() {
+        return unsubscribe_all(turn, command, kind);
+    }
+    let steps = steps_for(names);
+    if !turn.is_in_exec() && steps > STEPS_IN_ONE_TURN_MAX {
+        let names = copy_names(turn, kind, names)?;
+        turn.then(move |hub, session| {
+            Box::pin(async move {
+                let unsubscribing = hub.unsubscribe(&mut session.output, names, |edge, _, output| {
+                    if let Edge::Name(kind, name) = edge {
+                        confirm(output, command, kind, Some(name));
+                    }
+                });
+                report(unsubscribing.await, hub, session);
+            })
+        });
+        return Ok(());
+    }
+    turn.spend(steps)?;
+    let (change, output, _) = turn.change()?;
+    for name in names {
+        change.leave(output, kind, name);
+        confirm(output, command, kind, Some(name));
+    }
+    Ok(())
+}
+
+/// The request is offered again for as long as names are left, and each turn confirms some.
+fn unsubscribe_all(turn: &mut Turn<'_>, command: &str, kind: Kind) -> Reply {
+    let held = turn.client().subscriptions_of(kind);
+    if held == 0 {
+        confirm(&mut turn.session.output, command, kind, None);
+        return Ok(());
+    }
+    if !turn.is_in_exec() {
+        turn.allowance.leave_quick_pace_for(Change::steps_for(held, 0))?;
+    }
+    let (change, output, allowance) = turn.change()?;
+    while let Some(name) = change.leave_any(output, kind, allowance) {
+        confirm(output, command, kind, Some(&name));
+        // An `EXEC` has made sure beforehand that all will fit.
+        if allowance.is_used_up() && !allowance.is_final() && output.client.subscriptions_of(kind) > 0 {
+            return Err(Lack::Budget.into());
         }
     }
     Ok(())
 }
 
-pub fn unsubscribe(turn: &mut Turn<'_>, command: &str, kind: Kind, names: &[&[u8]]) -> Reply {
-    let (change, output) = turn.change_and_output();
-    let held = output.client.subscriptions_of(kind);
-    if !names.is_empty() {
-        off_worker_if_many(names.len(), || {
-            for name in names {
-                change.leave(output, kind, name);
-                confirm(output, command, kind, Some(name));
-                change.pace(output);
-            }
-        });
-    } else if held == 0 {
-        confirm(output, command, kind, None);
-    } else {
-        off_worker_if_many(held, || {
-            while let Some(name) = change.leave_any(output, kind) {
-                confirm(output, command, kind, Some(&name));
-                change.pace(output);
-            }
-        });
+/// Ends all of the connection's subscriptions without confirming them. It may take several turns.
+pub fn leave_all(turn: &mut Turn<'_>) -> Reply {
+    if turn.client().subscription_count() > 0 {
+        let (change, output, allowance) = turn.change()?;
+        change.leave_all(output, allowance)?;
     }
     Ok(())
-}
-
-/// Ends all of the connection's subscriptions without confirming them.
-pub fn leave_all(turn: &mut Turn<'_>) {
-    let (change, output) = turn.change_and_output();
-    off_worker_if_many(output.client.subscription_count(), || {
-        for kind in Kind::ALL {
-            while change.leave_any(output, kind).is_some() {
-                change.pace(output);
-            }
-        }
-    });
 }

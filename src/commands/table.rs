@@ -4,18 +4,16 @@ use std::ops::Deref;
 use std::sync::LazyLock;
 
 use super::Action::{Publish, PublishMany, Run, Subcommands, Subscribe, Unsubscribe};
-use super::row::{QUOTED_BYTES_MAX, cut};
 use super::{Action, Command, Error, Flags, Reply};
 use super::{
     acl, client, command, config, connection, info, keyless, publish, pubsub, subscribe, transaction,
 };
 use crate::access::Categories as In;
 use crate::routing::Kind;
-use crate::session::Turn;
+use crate::session::{QUOTED_BYTES_MAX, Turn, cut};
 
 const FLUSHING: &[In] = &[In::KEYSPACE, In::WRITE, In::SLOW, In::DANGEROUS];
 const SUBSCRIBING: Flags = Flags::WHILE_SUBSCRIBED.and(Flags::CONTROL);
-const LOGGING_IN: Flags = Flags::NO_AUTH.and(Flags::CONTROL);
 const ENDING: Flags = Flags::NO_AUTH.and(Flags::WHILE_SUBSCRIBED).and(Flags::NOT_QUEUED);
 
 /// Searched in order, so the busiest come first.
@@ -64,17 +62,17 @@ pub(super) static COMMANDS: &[Command] = &[
         .doc("[message]", "Checks that the connection works."),
     Command::new("echo", 2, Run(connection::echo), &[In::FAST, In::CONNECTION])
         .doc("message", "Answers with its argument."),
-    Command::new("hello", -1, Run(connection::hello), &[In::FAST, In::CONNECTION]).flags(LOGGING_IN).doc(
+    Command::new("hello", -1, Run(connection::hello), &[In::FAST, In::CONNECTION]).flags(Flags::NO_AUTH).doc(
         "[protover [AUTH username password] [SETNAME clientname]]",
         "Picks the protocol, and describes the server.",
     ),
     Command::new("auth", -2, Run(connection::auth), &[In::FAST, In::CONNECTION])
-        .flags(LOGGING_IN)
+        .flags(Flags::NO_AUTH)
         .doc("[username] password", "Logs in."),
     Command::new("select", 2, Run(connection::select), &[In::FAST, In::CONNECTION])
         .doc("index", "Accepts a database number, which has no bearing on channels."),
     Command::new("reset", 1, Run(connection::reset), &[In::FAST, In::CONNECTION])
-        .flags(ENDING.and(Flags::CONTROL))
+        .flags(ENDING)
         .doc("", "Makes the connection as good as new."),
     Command::new("quit", -1, Run(connection::quit), &[In::FAST, In::CONNECTION])
         .flags(ENDING)
@@ -190,16 +188,16 @@ fn unknown(args: &[&[u8]]) -> Found {
     if let Some(error) = keyless::refusal(args[0]) {
         return Found::Impossible(error);
     }
-    let mut error = Error::quoting("ERR unknown command '", args[0], "'");
+    let mut error = [b"ERR unknown command '", cut(args[0], QUOTED_BYTES_MAX), b"'"].concat();
     if args.len() > 1 {
-        error.0.extend_from_slice(b", with args beginning with: ");
+        error.extend_from_slice(b", with args beginning with: ");
     }
-    let start = error.0.len();
+    let start = error.len();
     for arg in &args[1..] {
-        let Some(room @ 1..) = QUOTED_BYTES_MAX.checked_sub(error.0.len() - start) else { break };
-        error.0.extend([b"'", cut(arg, room), b"' "].concat());
+        let Some(room @ 1..) = QUOTED_BYTES_MAX.checked_sub(error.len() - start) else { break };
+        error.extend([b"'", cut(arg, room), b"' "].concat());
     }
-    Found::Unknown(error)
+    Found::Unknown(Error::Reply(error))
 }
 
 #[cfg(test)]

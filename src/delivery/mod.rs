@@ -102,11 +102,6 @@ impl Lanes {
         }
     }
 
-    /// Leaves the work to the lanes' tasks.
-    pub fn wake(&self, lanes: LaneSet) {
-        lanes.iter().for_each(|lane| self.0[lane].wake());
-    }
-
     pub fn request(&self, chore: Chore) {
         for lane in &self.0 {
             lane.mailbox.add(chore);

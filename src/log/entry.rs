@@ -7,7 +7,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::{LARGE_FRAME_BYTES_MIN, LargeFrame, Replay};
-use crate::budget::Meter;
+use crate::budget::{Charge, Meter};
 use crate::client::Client;
 use crate::client::Sink;
 use crate::protocol::Encoding;
@@ -21,7 +21,7 @@ pub const RUN_BYTES_MAX: usize = 32 * 1024;
 
 /// Past this, frames are left for the lanes to encode. One message can match any number of
 /// patterns, and a lane stops encoding for a subscriber that is over its limit.
-const ENCODED_BYTES_MAX: usize = 4 * 1024 * 1024;
+pub const ENCODED_BYTES_MAX: usize = 4 * 1024 * 1024;
 
 /// Instructions for single connections, which come first, and then messages.
 pub struct Entry {
@@ -34,6 +34,9 @@ pub struct Entry {
     pub created: Moment,
     /// What the entry holds outside its vectors.
     other_bytes: usize,
+    /// The part of that which is in blocks, and so has a charge of its own.
+    block_bytes: usize,
+    charge: Option<Charge>,
 }
 
 pub enum Instruction {
@@ -118,7 +121,16 @@ impl Unencoded {
 impl Entry {
     pub fn new(created: Moment) -> Self {
         let (instructions, runs, small_frames) = Default::default();
-        Self { instructions, runs, small_frames, lanes: LaneSet::default(), created, other_bytes: 0 }
+        Self {
+            instructions,
+            runs,
+            small_frames,
+            lanes: LaneSet::default(),
+            created,
+            other_bytes: 0,
+            block_bytes: 0,
+            charge: None,
+        }
     }
 
     /// Makes room for `times` as much again as the entry holds, so that it is not moved as it grows.
@@ -151,6 +163,17 @@ impl Entry {
             + self.other_bytes
     }
 
+    #[inline]
+    pub fn uncharged_bytes(&self) -> usize {
+        self.bytes() - self.block_bytes
+    }
+
+    /// Puts the entry on the meter for as long as it lives.
+    pub fn charge(&mut self, meter: &Arc<Meter>) {
+        let bytes = self.uncharged_bytes();
+        self.charge.insert(meter.charge_for_work()).set(bytes);
+    }
+
     /// Counts memory that the entry keeps alive without holding it: the routes before a change.
     pub fn add_bytes(&mut self, bytes: usize) {
         self.other_bytes += bytes;
@@ -173,6 +196,7 @@ impl Entry {
             self.leave_unencoded(frame)
         } else if len >= LARGE_FRAME_BYTES_MIN {
             self.other_bytes += len;
+            self.block_bytes += len;
             Frames::Large(Box::new(LargeFrame::new(frame, meter)))
         } else {
             frame.encode(&mut self.small_frames);
@@ -202,6 +226,7 @@ impl Entry {
         let offset = self.small_frames.len();
         self.small_frames.extend_from_slice(&later.small_frames);
         self.other_bytes += later.other_bytes;
+        self.block_bytes += later.block_bytes;
         self.lanes.add(later.lanes);
         self.runs.extend(later.runs.into_iter().map(|mut run| {
             if let Frames::Small(range) = &mut run.frames {

@@ -6,14 +6,12 @@ mod replay;
 
 use std::sync::Arc;
 
-use tokio::sync::{Mutex, Notify};
-
-pub use entry::{Attachment, Entry, Frames, Instruction, Profile, RUN_BYTES_MAX, Run};
+pub use entry::{Attachment, ENCODED_BYTES_MAX, Entry, Frames, Instruction, Profile, RUN_BYTES_MAX, Run};
 pub use large::{LARGE_FRAME_BYTES_MIN, LargeFrame};
 pub use replay::{Piece, Replay};
 
 use crate::routing::{LaneSet, Routes};
-use crate::sync::{self, Queue};
+use crate::sync::{self, Gate, Queue};
 
 /// Above this, publishers are not read. A few rounds of writes' worth: more would only add delay.
 const BACKLOG_BYTES_MAX: u64 = 1024 * 1024;
@@ -38,24 +36,14 @@ pub type Cursor = sync::Cursor<Arc<Snapshot>, Entry>;
 pub struct Log {
     queue: Arc<Queue<Arc<Snapshot>, Entry>>,
     all_lanes: LaneSet,
-    /// Lines up those who wait for room, so that they get it in turn.
-    turnstile: Mutex<()>,
-    reclaimed: Notify,
+    room: Gate,
 }
 
 impl Log {
     /// Makes an empty log, and a cursor for each lane.
     pub fn new(lanes: usize) -> (Self, Vec<Cursor>) {
         let (queue, cursors) = Queue::new(Arc::default(), lanes);
-        (
-            Self {
-                queue,
-                all_lanes: LaneSet::first(lanes),
-                turnstile: Mutex::new(()),
-                reclaimed: Notify::new(),
-            },
-            cursors,
-        )
+        (Self { queue, all_lanes: LaneSet::first(lanes), room: Gate::default() }, cursors)
     }
 
     #[inline]
@@ -82,7 +70,7 @@ impl Log {
         self.append_if(self.snapshot(), entry, inherit).expect("any place will do")
     }
 
-    /// Appends an entry and puts `snapshot` in force. Only the holder of the control lock may.
+    /// Appends an entry and puts `snapshot` in force. Only the holder of the control plane may.
     #[must_use]
     pub fn append_change(&self, snapshot: Arc<Snapshot>, entry: Entry) -> LaneSet {
         self.append_if(snapshot, entry, |_, _| true).expect("a change is never refused")
@@ -110,19 +98,16 @@ impl Log {
         self.queue.backlog()
     }
 
+    /// Whether a publisher may go ahead without waiting. It does not overtake those who wait, unless
+    /// there is room for all of them anyway. Were it to queue even then, the line would never end.
     #[inline]
-    pub fn has_room(&self) -> bool {
-        self.backlog_bytes() < BACKLOG_BYTES_MAX
+    pub fn admits_newcomer(&self) -> bool {
+        self.backlog_bytes() < if self.room.has_waiters() { BACKLOG_BYTES_MAX / 4 } else { BACKLOG_BYTES_MAX }
     }
 
+    /// Those who wait get room in the order in which they came.
     pub async fn wait_for_room(&self) {
-        if self.has_room() {
-            return;
-        }
-        let _first_in_line = self.turnstile.lock().await;
-        while !self.has_room() {
-            self.reclaimed.notified().await;
-        }
+        self.room.pass(|| self.backlog_bytes() < BACKLOG_BYTES_MAX).await;
     }
 
     /// Frees what all lanes have read, if `cursor` has read enough to make that worth while.
@@ -135,6 +120,6 @@ impl Log {
 
     pub fn reclaim(&self) {
         self.queue.reclaim();
-        self.reclaimed.notify_one();
+        self.room.look_again();
     }
 }

@@ -12,6 +12,9 @@ const LINE_BYTES_MAX: usize = 64 * 1024;
 const UNAUTHENTICATED_ARGS_MAX: i64 = 10;
 const UNAUTHENTICATED_BULK_BYTES_MAX: usize = 16 * 1024;
 
+/// Listing more words than this takes time and memory that the caller must first agree to.
+const LISTED_WORDS_MAX: i64 = 4096;
+
 /// The words of one request, the command's name first.
 pub type Args<'a> = SmallVec<[&'a [u8]; 4]>;
 
@@ -71,6 +74,11 @@ pub enum Parsed {
         words: Vec<Vec<u8>>,
         len: usize,
     },
+    /// An array of `len` bytes with very many words, which are not listed yet. The next call lists them.
+    Long {
+        words: usize,
+        len: usize,
+    },
     Incomplete,
 }
 
@@ -80,11 +88,23 @@ pub enum Parsed {
 pub struct Parser {
     checked_bytes: usize,
     args_left: usize,
+    long_array: LongArray,
+}
+
+/// How far the parser is with an array that has more than [`LISTED_WORDS_MAX`] words.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum LongArray {
+    #[default]
+    Unchecked,
+    /// It is all there.
+    Whole,
+    /// The caller has been told of its size.
+    Reported,
 }
 
 impl Parser {
     /// Parses the request at the start of `input`. After [`Parsed::Incomplete`], the next call must
-    /// start at the same request.
+    /// start at the same request. After a long one, a new parser must take the next.
     pub fn parse<'a>(
         &mut self,
         input: &'a [u8],
@@ -96,7 +116,8 @@ impl Parser {
             Some(b'*') => {}
             Some(_) => return parse_inline(input),
         }
-        if self.args_left > 0 && !self.read_bulks(input, limits, |_| {})? {
+        let was_resumed = self.args_left > 0;
+        if was_resumed && !self.read_bulks(input, limits, |_| {})? {
             return Ok(Parsed::Incomplete);
         }
         let Some((count, header_len)) = read_length(input, ProtocolError::CountLineTooBig)? else {
@@ -106,14 +127,33 @@ impl Parser {
         if count > UNAUTHENTICATED_ARGS_MAX && !limits.authenticated {
             return Err(ProtocolError::UnauthenticatedCount);
         }
+        let words = usize::try_from(count).unwrap_or(0);
+        if count > LISTED_WORDS_MAX && self.long_array != LongArray::Reported {
+            if !was_resumed && self.long_array == LongArray::Unchecked {
+                self.checked_bytes = header_len;
+                self.args_left = words;
+                if !self.read_bulks(input, limits, |_| {})? {
+                    return Ok(Parsed::Incomplete);
+                }
+            }
+            self.long_array = LongArray::Reported;
+            return Ok(Parsed::Long { words, len: self.checked_bytes });
+        }
         self.checked_bytes = header_len;
-        self.args_left = usize::try_from(count).unwrap_or(0);
+        self.args_left = words;
         args.clear();
         Ok(if self.read_bulks(input, limits, |arg| args.push(arg))? {
             Parsed::Array { len: self.checked_bytes }
         } else {
             Parsed::Incomplete
         })
+    }
+
+    /// Says that the next call is for the same request again, and is to report its size again.
+    pub fn offer_again(&mut self) {
+        if self.long_array == LongArray::Reported {
+            self.long_array = LongArray::Whole;
+        }
     }
 
     /// Reads as many of the remaining bulk strings as have arrived. Returns whether that was all.
@@ -214,6 +254,7 @@ mod tests {
                 let (words, len) = match parser.parse(&input[start..end], limits, &mut args) {
                     Ok(Parsed::Array { len }) => (args.iter().map(|arg| arg.to_vec()).collect(), len),
                     Ok(Parsed::Inline { words, len }) => (words, len),
+                    Ok(Parsed::Long { .. }) => continue,
                     Ok(Parsed::Incomplete) => break,
                     Err(error) => return (requests, Some(error)),
                 };
@@ -222,6 +263,26 @@ mod tests {
             }
         }
         (requests, None)
+    }
+
+    #[test]
+    fn a_long_array_is_reported_before_its_words_are_listed_each_time_it_is_offered() {
+        let words = LISTED_WORDS_MAX as usize + 1;
+        let input = [format!("*{words}\r\n"), "$1\r\nx\r\n".repeat(words)].concat().into_bytes();
+        let limits = RequestLimits { request_bytes_max: usize::MAX, ..LIMITS };
+        let (mut parser, mut args) = (Parser::default(), Args::new());
+        assert_eq!(parser.parse(&input[..input.len() - 1], &limits, &mut args), Ok(Parsed::Incomplete));
+        for _ in 0..2 {
+            args.clear();
+            assert_eq!(
+                parser.parse(&input, &limits, &mut args),
+                Ok(Parsed::Long { words, len: input.len() })
+            );
+            assert!(args.is_empty());
+            assert_eq!(parser.parse(&input, &limits, &mut args), Ok(Parsed::Array { len: input.len() }));
+            assert_eq!(args.len(), words);
+            parser.offer_again();
+        }
     }
 
     fn assert_same_at_every_split(input: &[u8], expected: &Outcome) {

@@ -136,7 +136,7 @@ impl LinkContext {
             self.hub.deliver_relayed(messages).await;
             // A lane's task that was just woken sits in this worker's private slot until this task steps aside.
             tokio::task::yield_now().await;
-            self.hub.wait_for_room().await;
+            self.hub.data().wait_for_room().await;
         };
         self.silence.suspend(delivery).await;
     }

@@ -63,5 +63,7 @@ fn plan(settings: &Settings) -> Result<Plan, String> {
 fn spawn(hub: &Arc<Hub>, kind: &'static str, connector: impl Connector) {
     let node = Arc::new(Node::new(hub, kind, connector.servers()[0].to_string()));
     hub.set_upstream(Arc::new(node.clone()));
-    hub.spawn(move |hub| async move { hub.fail(Supervisor::new(hub.clone(), node, connector).run().await) });
+    hub.spawn(move |hub| async move {
+        hub.lifecycle().fail(Supervisor::new(hub.clone(), node, connector).run().await)
+    });
 }

@@ -9,7 +9,7 @@ use tokio::sync::{RwLock, watch};
 
 use super::handle::{LinkHandle, down};
 use crate::broker::upstream::{Forwarded, Hold, LinkStatus, Pending, Refusal, Upstream};
-use crate::broker::{Hub, PublishError};
+use crate::broker::{Hub, Rejection};
 use crate::routing::{Kind, Name};
 
 /// A command that comes just after the start waits this long for the first link rather than fail.
@@ -118,7 +118,7 @@ impl Node {
     ) -> Result<Vec<Result<(), Refusal>>, Refusal> {
         let (link, _) = self.link().await?;
         if self.is_draining.load(Relaxed) {
-            return Err(Refusal(format!("ERR {}", PublishError::ShuttingDown)));
+            return Err(Refusal(format!("ERR {}", Rejection::ShuttingDown)));
         }
         let results = link.publish(messages, atomic).await?;
         let taken = results.iter().filter(|result| result.is_ok()).count();

@@ -5,6 +5,9 @@
 
 use crate::budget::{Budget, Exhausted};
 
+/// A search for a literal looks at many bytes at a time.
+const SEARCHED_BYTES_PER_STEP: usize = 4;
+
 /// Whether `pattern` matches all of `text`. As in Redis, only the empty pattern matches empty text.
 pub fn matches(pattern: &[u8], text: &[u8]) -> bool {
     matches_after(0, pattern, text, &mut { Budget::UNLIMITED }) == Ok(true)
@@ -27,14 +30,16 @@ pub fn matches_after(
     let mut retry: Option<(&[u8], &[u8])> = None;
     loop {
         if let [b'*', after_star @ ..] = pattern {
-            let (literal, rest) = after_star.split_at(literal_prefix(after_star).len());
+            // A literal that is longer than the budget need not be read to its end.
+            let affordable = &after_star[..after_star.len().min(budget.left())];
+            let (literal, rest) = after_star.split_at(literal_prefix(affordable).len());
             budget.spend(1 + literal.len())?;
             match rest {
                 // Most patterns end in a star, and the test spares them a call to `memcmp`.
                 [] => return Ok(literal.is_empty() || text.ends_with(literal)),
                 [b'*', ..] => {
                     let found = memchr::memmem::find(text, literal);
-                    budget.spend(found.unwrap_or(text.len()))?;
+                    budget.spend(found.unwrap_or(text.len()) / SEARCHED_BYTES_PER_STEP)?;
                     let Some(start) = found else { return Ok(false) };
                     (pattern, text) = (rest, &text[start + literal.len()..]);
                 }

@@ -59,6 +59,15 @@ impl Routes {
         self.patterns.warm(channels);
     }
 
+    /// Makes changes to these names faster, if they follow at once.
+    pub fn warm_names<'a>(&self, kind: Kind, names: impl Iterator<Item = &'a [u8]>) {
+        match kind {
+            Kind::Channel => self.channels.warm(names),
+            Kind::Pattern => self.patterns.warm(names),
+            Kind::Shard => self.shards.warm(names),
+        }
+    }
+
     /// Adds a subscription that `slot` does not have yet.
     pub fn join(&mut self, kind: Kind, name: &Name, slot: Slot) {
         match kind {

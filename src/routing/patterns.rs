@@ -15,6 +15,9 @@ use crate::system::prefetch::prefetch_value;
 /// Only this much of a prefix or suffix is indexed. It bounds the depth of the tries.
 const KEY_BYTES_MAX: usize = 256;
 
+/// Reaching one pattern and starting to match it.
+const TRIAL_STEPS: usize = 4;
+
 /// A clone is a snapshot: later changes do not show in it.
 #[derive(Clone, Debug, Default)]
 pub struct PatternIndex {
@@ -49,6 +52,11 @@ fn key_of(pattern: &[u8]) -> (Side, Vec<u8>) {
 impl PatternIndex {
     pub fn len(&self) -> usize {
         self.len
+    }
+
+    /// Whether no pattern was joined or left between the two.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.by_prefix, &other.by_prefix) && Arc::ptr_eq(&self.by_suffix, &other.by_suffix)
     }
 
     /// The subscribers of exactly this pattern.
@@ -126,6 +134,7 @@ impl PatternIndex {
                 return Ok(());
             }
             node.patterns.try_for_each(&mut |pattern, subscribers| {
+                budget.spend(TRIAL_STEPS)?;
                 if glob::matches_after(known, pattern, channel, budget)? {
                     visit(pattern, subscribers);
                 }

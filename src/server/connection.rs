@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::io::{ErrorKind, IoSlice};
+use std::ops::ControlFlow;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -11,15 +12,19 @@ use tokio::time::{Sleep, sleep};
 
 use super::input::Input;
 use super::socket::Socket;
-use crate::broker::{Hub, Output};
-use crate::budget::Charge;
+use crate::broker::{Allowance, Hub, Lack, Output, Pace};
+use crate::budget::{Budget, Charge};
 use crate::client::Sink;
 use crate::client::{Client, CloseReason};
-use crate::session::{Next, Session};
+use crate::commands::take_turn;
+use crate::session::{Next, Session, Wait};
 use crate::system::clock::Moment;
 
 /// After a read of this size more is likely to be there, and other tasks go first.
 const BUSY_READ_BYTES: usize = 32 * 1024;
+
+/// A buffer up to this size is copied in no time worth a turn.
+const QUICK_GROWTH_BYTES_MAX: usize = 512 * 1024;
 
 /// How long a closing connection waits for its peer to take the last output, and how often it looks.
 const LINGER_TIME_MAX: Duration = Duration::from_secs(60);
@@ -32,7 +37,6 @@ struct Connection {
     input: Input,
     /// The last turn ended before the input did.
     has_requests_left: bool,
-    used_log: bool,
     /// Until the TLS handshake is done and the client has logged in.
     handshake_deadline: Option<Pin<Box<Sleep>>>,
     above_soft_limit: Option<Pin<Box<Sleep>>>,
@@ -41,14 +45,21 @@ struct Connection {
 
 /// Why the task stops polling its socket.
 enum Pause {
-    LogIsFull,
-    After(Next),
+    /// It has had its share of the worker.
+    Yield,
+    /// A turn has ended for want of something, or the next would.
+    Renew(Box<Allowance>, Lack),
+    Wait(Vec<Wait>),
+    /// A long request needs a buffer of this size.
+    Grow(usize),
+    End(CloseReason),
 }
 
 /// Serves an admitted client to the end.
 pub fn spawn(hub: &Arc<Hub>, socket: Socket, client: Arc<Client>) {
     let (socket, config) = (Arc::new(socket), hub.config());
-    let session = Session::new(Output::new(client, Arc::clone(&socket) as Arc<dyn Sink>), &config);
+    let session =
+        Session::new(Output::new(client, Arc::clone(&socket) as Arc<dyn Sink>, hub.meter()), &config);
     let timeout = config.settings.handshake_timeout;
     let has_deadline = !timeout.is_zero() && (!session.is_authenticated || socket.is_handshaking());
     // Boxed, so that the task does not hold one copy for each frame that it passes through.
@@ -58,18 +69,17 @@ pub fn spawn(hub: &Arc<Hub>, socket: Socket, client: Arc<Client>) {
         session,
         input: Input::default(),
         has_requests_left: false,
-        used_log: false,
         handshake_deadline: has_deadline.then(|| Box::pin(sleep(timeout))),
         above_soft_limit: None,
         charge: hub.meter().charge(0),
     });
     hub.spawn(move |hub| async move {
-        let reason = connection.serve().await;
+        let reason = connection.serve(&hub).await;
         // Rare waits are boxed, to keep the task of an idle connection small.
         Box::pin(connection.close(reason)).await;
         let client = Arc::clone(connection.client());
         drop(connection);
-        hub.forget(&client, reason);
+        hub.clients().forget(&client, reason);
     });
 }
 
@@ -87,34 +97,92 @@ impl Connection {
         &self.session.output.client
     }
 
-    async fn serve(&mut self) -> CloseReason {
+    async fn serve(&mut self, hub: &Hub) -> CloseReason {
         loop {
-            match poll_fn(|context| self.poll_turns(context)).await {
-                Pause::After(Next::End(reason)) => return reason,
-                Pause::After(Next::Read | Next::Yield) => tokio::task::yield_now().await,
-                Pause::After(Next::Wait(waiting)) => {
-                    let end = Box::pin(waiting.resolve(&mut self.session)).await;
-                    self.hub.deliver(self.hub.send_replies(&mut self.session.output, Moment::now()));
-                    if let Some(reason) = end {
+            match poll_fn(|context| self.poll_quick_turns(context)).await {
+                Pause::Yield => tokio::task::yield_now().await,
+                Pause::End(reason) => return reason,
+                pause => {
+                    let client = Arc::clone(self.client());
+                    // Rare waits are boxed, to keep the task of an idle connection small.
+                    let waiting = Box::pin(hub.lifecycle().unless_stopped(&client, self.sit_out(hub, pause)));
+                    if let Ok(Some(reason)) | Err(reason) = waiting.await {
                         return reason;
                     }
-                }
-                Pause::LogIsFull => {
-                    Box::pin(self.hub.wait_for_room()).await;
-                    self.used_log = false;
                 }
             }
         }
     }
 
-    fn poll_turns(&mut self, context: &mut Context<'_>) -> Poll<Pause> {
+    /// Waits for whatever `pause` asks, and takes the turns that were waited for. Returns why the
+    /// connection ends now, if it does.
+    async fn sit_out(&mut self, hub: &Hub, mut pause: Pause) -> Option<CloseReason> {
+        loop {
+            pause = match pause {
+                Pause::Renew(mut allowance, lack) => {
+                    hub.renew(&mut allowance, lack).await;
+                    // The permits must not be kept while the socket is waited for.
+                    let outcome =
+                        poll_fn(|context| Poll::Ready(self.poll_turn(context, &mut allowance))).await;
+                    self.report_memory();
+                    match outcome {
+                        Poll::Ready(ControlFlow::Break(pause)) => pause,
+                        Poll::Ready(ControlFlow::Continue(())) | Poll::Pending => Pause::Yield,
+                    }
+                }
+                Pause::Wait(waits) => {
+                    for wait in waits {
+                        wait(hub, &mut self.session).await;
+                    }
+                    self.client().activity.touch(Moment::now());
+                    if self.session.end.is_some() {
+                        return self.session.end;
+                    }
+                    hub.data().send_replies(&mut self.session.output);
+                    Pause::Yield
+                }
+                Pause::Grow(capacity) => return self.grow_input(hub, capacity).await.err(),
+                Pause::Yield => {
+                    // Replies go out first, since the yield may be long.
+                    poll_fn(|context| {
+                        self.write_replies(context);
+                        Poll::Ready(())
+                    })
+                    .await;
+                    tokio::task::yield_now().await;
+                    return None;
+                }
+                Pause::End(reason) => return Some(reason),
+            };
+        }
+    }
+
+    /// The new buffer is charged first. If that is too much, eviction closes this client or others.
+    async fn grow_input(&mut self, hub: &Hub, capacity: usize) -> Result<(), CloseReason> {
+        self.report_memory_with(capacity);
+        if hub.meter().is_over_ceiling() {
+            hub.wait_for_memory().await;
+        }
+        let growing = hub.work(|allowance| {
+            allowance.expect(Budget::steps_for_bytes(self.input.unhandled().len()))?;
+            self.input.grow();
+            Ok(())
+        });
+        growing.await.map_err(|_| CloseReason::MemoryLimit)
+    }
+
+    fn poll_quick_turns(&mut self, context: &mut Context<'_>) -> Poll<Pause> {
         self.client().register(context.waker());
+        let mut spent = 0;
         let pause = loop {
-            match self.poll_turn(context) {
-                Poll::Ready(Ok(None)) => {}
-                Poll::Ready(Ok(Some(pause))) => break Poll::Ready(pause),
-                Poll::Ready(Err(reason)) => break Poll::Ready(Pause::After(Next::End(reason))),
+            let mut allowance = Allowance::default();
+            match self.poll_turn(context, &mut allowance) {
+                Poll::Ready(ControlFlow::Continue(())) => spent += allowance.budget.spent(),
+                Poll::Ready(ControlFlow::Break(pause)) => break Poll::Ready(pause),
                 Poll::Pending => break Poll::Pending,
+            }
+            if spent > Pace::Quick.steps() as u64 {
+                break Poll::Ready(Pause::Yield);
             }
         };
         self.report_memory();
@@ -123,38 +191,70 @@ impl Connection {
 
     /// Writes the replies of the last turn, reads, and takes the next.
     #[inline]
-    fn poll_turn(&mut self, context: &mut Context<'_>) -> Poll<Result<Option<Pause>, CloseReason>> {
-        if self.poll_flush(context)?.is_pending() {
-            self.check_output_limits(context);
-        }
+    fn poll_turn(
+        &mut self,
+        context: &mut Context<'_>,
+        allowance: &mut Allowance,
+    ) -> Poll<ControlFlow<Pause>> {
+        let pause = |pause| Poll::Ready(ControlFlow::Break(pause));
+        self.write_replies(context);
         self.check_handshake(context);
-        if let Some(closure) = self.client().closure() {
-            return Poll::Ready(Err(closure.reason));
+        if let Some(closure) =
+            self.client().closure().filter(|_| self.client().must_stop() || !self.has_requests_left)
+        {
+            return pause(Pause::End(closure.reason));
         }
-        if self.hub.is_stopping() {
-            return Poll::Ready(Err(CloseReason::Shutdown));
+        if self.hub.lifecycle().is_stopping() {
+            return pause(Pause::End(CloseReason::Shutdown));
         }
         let unsent = self.session.output.unsent().len() + self.client().backlog_bytes.get();
-        if unsent > 0 && unsent > self.unsent_bytes_max() {
+        if unsent > 0 && unsent > self.unsent_bytes_max() && self.client().closure().is_none() {
             return Poll::Pending;
         }
-        if self.used_log && !self.hub.log.has_room() {
-            if !self.has_requests_left {
-                ready!(self.socket.poll_readable(context)).map_err(|_| CloseReason::Broken)?;
+        if !self.has_requests_left && ready!(self.socket.poll_readable(context)).is_err() {
+            return pause(Pause::End(CloseReason::Broken));
+        }
+        if self.session.output.take_need_for_room() && !allowance.has_waited() && !self.hub.data().has_room()
+        {
+            return pause(Pause::Renew(Box::default(), Lack::Room));
+        }
+        let mut received = 0;
+        if !self.has_requests_left {
+            if let Some(capacity) = self.input.capacity_wanted()
+                && (capacity > QUICK_GROWTH_BYTES_MAX || self.hub.meter().is_over_ceiling())
+            {
+                return pause(Pause::Grow(capacity));
             }
-            return Poll::Ready(Ok(Some(Pause::LogIsFull)));
+            received = match ready!(self.poll_read(context)) {
+                Ok(received) => received,
+                Err(reason) => return pause(Pause::End(reason)),
+            };
         }
-        let received = if self.has_requests_left { 0 } else { ready!(self.poll_read(context))? };
-        let progress = self.session.take_turn(&self.hub, self.input.unhandled());
-        self.input.consume(progress.consumed);
-        self.used_log = progress.used_log;
-        self.has_requests_left = !matches!(progress.next, Next::Read) && !self.input.unhandled().is_empty();
-        if matches!(progress.next, Next::Read) && received < BUSY_READ_BYTES {
-            return Poll::Ready(Ok(None));
+        let end = take_turn(&self.hub, &mut self.session, self.input.unhandled(), allowance);
+        self.input.consume(end.consumed);
+        self.has_requests_left = !matches!(end.next, Next::Read) && !self.input.unhandled().is_empty();
+        let next = match end.next {
+            Next::Read if received < BUSY_READ_BYTES => return Poll::Ready(ControlFlow::Continue(())),
+            Next::Read => Pause::Yield,
+            Next::Renew(lack) => Pause::Renew(Box::new(std::mem::take(allowance)), lack),
+            Next::Wait(waits) => Pause::Wait(waits),
+            Next::End(reason) => Pause::End(reason),
+        };
+        self.write_replies(context);
+        pause(next)
+    }
+
+    /// If the socket has broken, the replies are dropped and the requests that were read go on.
+    #[inline]
+    fn write_replies(&mut self, context: &mut Context<'_>) {
+        match self.poll_flush(context) {
+            Poll::Ready(Ok(())) => {}
+            Poll::Ready(Err(reason)) => {
+                self.client().close(reason);
+                self.session.output.discard_replies();
+            }
+            Poll::Pending => self.check_output_limits(context),
         }
-        // An error will show again at the next write.
-        let _ = self.poll_flush(context);
-        Poll::Ready(Ok(Some(Pause::After(progress.next))))
     }
 
     /// Above this the client is not read, until it has read more itself.
@@ -165,7 +265,6 @@ impl Connection {
 
     #[inline]
     fn poll_read(&mut self, context: &mut Context<'_>) -> Poll<Result<usize, CloseReason>> {
-        ready!(self.socket.poll_readable(context)).map_err(|_| CloseReason::Broken)?;
         let before = self.input.unhandled().len();
         let outcome = match self.socket.poll_read(context, self.input.buffer()) {
             Poll::Ready(Ok(true)) => {
@@ -266,13 +365,18 @@ impl Connection {
 
     #[inline]
     fn report_memory(&mut self) {
+        self.report_memory_with(self.input.capacity());
+    }
+
+    #[inline]
+    fn report_memory_with(&mut self, input_capacity: usize) {
         let output = &self.session.output;
         let activity = &output.client.activity;
         activity.input_bytes.set(self.input.unhandled().len());
-        activity.input_capacity.set(self.input.capacity());
+        activity.input_capacity.set(input_capacity);
         activity.reply_bytes.set(output.unsent().len());
         let replies = if output.unsent().is_empty() { 0 } else { output.replies.bytes.capacity() };
-        self.charge.set(self.input.capacity() + replies + activity.multi_bytes.get());
+        self.charge.set(input_capacity + replies + activity.multi_bytes.get());
     }
 
     /// Unless the client was closed or its socket broke, its output is written first.
@@ -280,7 +384,10 @@ impl Connection {
         if reason == CloseReason::Broken {
             self.client().close(reason);
         }
-        (self.input, self.session.queue) = (Input::default(), None);
+        self.input = Input::default();
+        self.session.transaction = None;
+        self.session.hold = None;
+        self.session.output.set_waiting_bytes(0);
         self.client().activity.multi_bytes.set(0);
         self.client().activity.touch(Moment::now());
         self.report_memory();
@@ -289,7 +396,7 @@ impl Connection {
         {
             // A client that is blocked in a write of its own would never read its last output.
             let mut discarding = std::pin::pin!(socket.discard_input());
-            let mut departing = std::pin::pin!(hub.depart(&self.session.output));
+            let mut departing = std::pin::pin!(hub.depart(&mut self.session.output));
             tokio::select! {
                 biased;
                 () = &mut departing => {}

@@ -84,8 +84,8 @@ fn respond(hub: &Hub, method: &str, target: &str) -> String {
             &off_worker_if_many(hub.clients().count() / 16, || metrics::render(hub)),
             has_body,
         ),
-        "/healthz" | "/readyz" if hub.failure().is_some() => unavailable("failed\n"),
-        "/readyz" if hub.is_stopping() => unavailable("shutting down\n"),
+        "/healthz" | "/readyz" if hub.lifecycle().failure().is_some() => unavailable("failed\n"),
+        "/readyz" if hub.lifecycle().is_stopping() => unavailable("shutting down\n"),
         "/readyz" if hub.upstream().is_some_and(|upstream| !upstream.status().up) => {
             unavailable("upstream is down\n")
         }

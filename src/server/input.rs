@@ -28,6 +28,21 @@ impl Input {
         self.bytes.capacity()
     }
 
+    /// The capacity that the next read needs, if that is a larger buffer of the connection's own.
+    #[inline]
+    pub fn capacity_wanted(&self) -> Option<usize> {
+        let len = self.unhandled().len();
+        (len > MOVED_BYTES_MAX && len + READ_BYTES > self.capacity())
+            .then(|| len + (len / 2).max(2 * READ_BYTES))
+    }
+
+    /// Makes room for the next read of a long request.
+    pub fn grow(&mut self) {
+        let capacity = self.capacity_wanted().unwrap_or(0);
+        self.bytes.drain(..std::mem::take(&mut self.start));
+        self.bytes.reserve_exact(capacity.saturating_sub(self.bytes.len()));
+    }
+
     /// The buffer to append a read to. [`Input::consume`] must follow before the task waits.
     #[inline]
     pub fn buffer(&mut self) -> &mut Vec<u8> {
@@ -37,8 +52,7 @@ impl Input {
             spare.extend_from_slice(self.unhandled());
             *self = Self { bytes: spare, start: 0, is_borrowed: true };
         } else {
-            self.bytes.drain(..std::mem::take(&mut self.start));
-            self.bytes.reserve(READ_BYTES);
+            self.grow();
         }
         &mut self.bytes
     }

@@ -193,7 +193,7 @@ impl Listener {
         let is_open_to_all = config.users.default_user().needs_no_password();
         if config.settings.protected_mode && is_open_to_all && !is_local(&origin) {
             refusal::spawn(hub, socket, Refusal::ProtectedMode);
-        } else if let Some(client) = hub.admit(origin) {
+        } else if let Some(client) = hub.clients().admit(origin) {
             connection::spawn(hub, socket, client);
         } else {
             refusal::spawn(hub, socket, Refusal::TooManyClients);

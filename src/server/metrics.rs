@@ -83,19 +83,19 @@ pub fn render(hub: &Hub) -> String {
 }
 
 fn add_state(page: &mut Page, hub: &Hub) {
-    let (census, routes) = (hub.clients().census(), &hub.routes());
+    let (census, routes) = (hub.clients().census(), &hub.data().routes());
     let kinds = ["channel", "pattern", "shard"];
     page.labelled("build_info", "Always 1.", "version", [(env!("CARGO_PKG_VERSION"), 1)]);
-    page.single("uptime_seconds", "Time since the start.", hub.uptime().as_secs());
+    page.single("uptime_seconds", "Time since the start.", hub.lifecycle().uptime().as_secs());
     page.single("connections", "Open connections.", census.connected);
     page.single("connections_limit", "The maxclients setting.", hub.settings().maxclients);
     page.single("subscribers", "Connections that have subscriptions.", census.subscribed);
     page.single(
         "lagging_subscribers",
         "Subscribers whose sockets do not keep up.",
-        hub.lagging_subscribers(),
+        hub.data().lagging_subscribers(),
     );
-    let subscriptions = Kind::ALL.map(|kind| hub.subscriptions(kind));
+    let subscriptions = Kind::ALL.map(|kind| hub.control().subscriptions(kind));
     page.labelled(
         "subscriptions",
         "Subscriptions of all clients.",
@@ -119,7 +119,7 @@ fn add_state(page: &mut Page, hub: &Hub) {
         "The most that one client has yet to be sent.",
         census.output_bytes_max,
     );
-    page.single("log_bytes", "Log entries that are still held.", hub.log_bytes());
+    page.single("log_bytes", "Log entries that are still held.", hub.data().log_bytes());
     page.single(
         "client_memory_bytes",
         "All client buffers, with shared bytes counted once.",

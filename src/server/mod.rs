@@ -22,14 +22,19 @@ use listener::Listener;
 // The other half is for listeners, the runtime and files.
 const _: () = assert!(refusal::PATIENT_REFUSALS_MAX + http::CONNECTIONS_MAX <= RESERVED_FILES / 2);
 
-/// Threads that take over while workers run something long. Beyond them, such work queues up.
-const SPARE_THREADS_MAX: usize = 256;
+/// Threads that take over while a worker runs a costly turn, or one of the server's own few long
+/// jobs. The scheduler and those tasks bound their use, so this is never reached.
+const SPARE_THREADS_MAX: usize = 512;
+
+/// A spare thread gives its heap up only by ending.
+const SPARE_THREAD_IDLE_TIME: std::time::Duration = std::time::Duration::from_secs(1);
 
 /// A runtime for one server.
 pub fn runtime(workers: usize) -> Result<Runtime, String> {
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(workers)
         .max_blocking_threads(SPARE_THREADS_MAX)
+        .thread_keep_alive(SPARE_THREAD_IDLE_TIME)
         .thread_name("fanwire-worker")
         .on_thread_start(crate::broker::adopt_thread)
         .enable_all()
@@ -67,7 +72,7 @@ impl Server {
         for listener in listeners {
             let hub = Arc::clone(&hub);
             accepting.spawn(async move {
-                let _alarm = hub.panic_alarm();
+                let _alarm = hub.lifecycle().panic_alarm();
                 listener.accept_for_ever(&hub).await;
             });
         }
@@ -85,7 +90,7 @@ impl Server {
         if let Some(upstream) = self.hub.upstream() {
             let _ = tokio::time::timeout_at(deadline, upstream.drain()).await;
         }
-        self.hub.begin_shutdown();
+        self.hub.begin_shutdown().await;
         let _ = tokio::time::timeout_at(deadline, self.hub.clients().emptied()).await;
         self.hub.clients().count()
     }

@@ -1,59 +1,57 @@
-//! One connection's conversation: requests in, replies and log entries out. It does no I/O.
+//! The state of one connection's conversation, and what a command's handler can do with it. It does
+//! no I/O, and knows no command by name.
 
-mod checks;
-mod dispatch;
-mod queue;
+mod error;
 mod relaying;
 mod reply_mode;
+mod transaction;
 mod turn;
 
+use std::pin::Pin;
 use std::sync::Arc;
 
-pub use checks::Denial;
-pub use queue::Queue;
-pub use relaying::Waiting;
+pub use error::{Error, QUOTED_BYTES_MAX, cut};
 pub use reply_mode::ReplyMode;
+pub use transaction::Transaction;
 pub use turn::{Answers, Turn};
 
 use crate::access::User;
 use crate::broker::upstream::{Hold, Refusal};
-use crate::broker::{Config, Hub, Output};
+use crate::broker::{Config, Hub, Lack, Output};
 use crate::client::CloseReason;
 use crate::protocol::{Parser, Protocol};
-use crate::routing::Name;
 
 /// What the connection does after a turn.
 pub enum Next {
     /// Every whole request was handled.
     Read,
-    /// The turn was long enough. Requests may be left.
-    Yield,
-    /// The upstream must answer first. Requests may be left.
-    Wait(Box<Waiting>),
+    /// Take another turn as soon as this is to be had.
+    Renew(Lack),
+    /// Run these in order. Requests may be left.
+    Wait(Vec<Wait>),
     /// Write the replies, and close.
     End(CloseReason),
 }
 
-pub struct Progress {
-    /// How much of the input was handled.
-    pub consumed: usize,
-    pub next: Next,
-    /// Whether the turn added to the log, so that the next must wait if that is full.
-    pub used_log: bool,
-}
+/// The part of a request that must wait. It runs in the connection's task, which takes no other
+/// request meanwhile and drops it if the client is closed or the server stops.
+pub type Wait = Box<dyn for<'a> FnOnce(&'a Hub, &'a mut Session) -> Waiting<'a> + Send + Sync>;
+pub type Waiting<'a> = Pin<Box<dyn Future<Output = ()> + Send + 'a>>;
 
 pub struct Session {
     pub output: Output,
     pub is_authenticated: bool,
-    reply_mode: ReplyMode,
+    pub reply_mode: ReplyMode,
     /// Present between `MULTI` and `EXEC`.
-    pub queue: Option<Box<Queue>>,
+    pub transaction: Option<Box<Transaction>>,
     user: Arc<User>,
     /// Of the [`Config`] that `user` is from.
     config_version: u64,
-    parser: Parser,
-    /// The upstream's answer for the request that stands first in the input.
-    hold: Option<Box<Result<Hold, Refusal>>>,
+    pub parser: Parser,
+    /// The upstream's answer for the `EXEC` that stands first in the input.
+    pub hold: Option<Box<Result<Hold, Refusal>>>,
+    /// Set once the last request has been handled.
+    pub end: Option<CloseReason>,
 }
 
 fn is_open_to_all(user: &User) -> bool {
@@ -67,17 +65,13 @@ impl Session {
             output,
             is_authenticated: is_open_to_all(&user),
             reply_mode: ReplyMode::default(),
-            queue: None,
+            transaction: None,
             user,
             config_version: config.version,
             parser: Parser::default(),
             hold: None,
+            end: None,
         }
-    }
-
-    /// Handles the requests at the start of `input`, and delivers the first of what they publish.
-    pub fn take_turn(&mut self, hub: &Hub, input: &[u8]) -> Progress {
-        Turn::new(hub, self).run(input)
     }
 
     /// Whether it is past authentication. As in Redis, that is also so once the password is removed.
@@ -86,14 +80,21 @@ impl Session {
         self.is_authenticated || is_open_to_all(config.users.default_user())
     }
 
+    #[inline]
     pub fn user(&self) -> &Arc<User> {
         &self.user
     }
 
-    /// Call it under the control lock, so that a revocation sees the right user.
-    pub fn set_user(&mut self, user: Arc<User>, is_authenticated: bool) {
-        self.output.client.identity.lock().user = user.name().into();
-        (self.user, self.is_authenticated) = (user, is_authenticated);
+    /// Takes up the user's latest rules, and closes the client if the user is gone.
+    #[inline]
+    fn follow(&mut self, config: &Config) {
+        if self.config_version != config.version {
+            self.config_version = config.version;
+            match config.users.get(self.user.name()) {
+                Some(user) => self.user = Arc::clone(user),
+                None => self.output.client.close(CloseReason::Revoked),
+            }
+        }
     }
 
     pub fn change_reply_mode(&mut self, change: fn(&mut ReplyMode)) {
@@ -114,15 +115,9 @@ impl Session {
             && self.output.client.subscription_count() > 0
     }
 
-    /// Everything that `RESET` does but for ending the subscriptions.
-    pub fn reset(&mut self, default_user: Arc<User>) {
-        let is_authenticated = is_open_to_all(&default_user);
-        self.set_user(default_user, is_authenticated);
-        self.set_protocol(Protocol::Resp2);
-        self.change_reply_mode(ReplyMode::reset);
-        (self.queue, self.output.slow_policy) = (None, None);
-        let mut identity = self.output.client.identity.lock();
-        (identity.name, identity.database) = (Name::default(), 0);
-        (identity.no_evict, identity.no_touch) = (false, false);
+    /// Answers with an error, and counts it.
+    pub fn reply_with_error(&mut self, hub: &Hub, text: impl AsRef<[u8]>) {
+        hub.stats().local().error_replies.add(1);
+        self.output.replies.error(text);
     }
 }

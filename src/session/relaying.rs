@@ -1,25 +1,15 @@
-//! What a turn does differently on a relay, where subscribing and publishing wait for the upstream.
+//! What a turn does differently on a relay, where publishing and subscribing wait for the upstream.
 //!
-//! A turn cannot wait, so it ends with a [`Waiting`]. A subscribe request stays in the input and is
-//! handled again once its names are held. Publishes are answered ahead, and the replies kept back
-//! until the upstream has taken the messages.
+//! Publishes are answered ahead, and the replies kept back until the upstream has taken the messages.
 
 use super::turn::{Answers, Turn};
-use super::{Next, Session};
-use crate::broker::upstream::{Forwarded, Hold, Pending, Refusal};
-use crate::broker::{Batch, Message, is_reserved};
-use crate::client::CloseReason;
-use crate::commands::{Action, Error, Row};
+use super::{Error, Session};
+use crate::broker::upstream::{Forwarded, Refusal};
+use crate::broker::{Batch, Hub, Message, Stop};
 use crate::protocol::Replies;
 use crate::routing::{Kind, Name};
 
-pub struct Waiting(Wait);
-
-enum Wait {
-    Hold(Pending<Result<Hold, Refusal>>),
-    Forward { results: Pending<Vec<Result<(), Refusal>>>, answers: KeptAnswers, end: Option<CloseReason> },
-}
-
+/// Messages that a turn has set aside for the upstream.
 pub(super) struct Forwarding {
     messages: Vec<Forwarded>,
     batch: Batch,
@@ -33,34 +23,17 @@ struct KeptAnswers {
     marks: Vec<(usize, usize)>,
 }
 
-impl Waiting {
-    /// Waits for the upstream, and gives the session its answer. Returns why the connection ends
-    /// now, if it does.
-    pub async fn resolve(self, session: &mut Session) -> Option<CloseReason> {
-        match self.0 {
-            Wait::Hold(hold) => {
-                session.hold = Some(Box::new(hold.await));
-                None
-            }
-            Wait::Forward { results, answers, end } => {
-                answers.release(&results.await, &mut session.output.replies);
-                end
-            }
-        }
-    }
-}
-
 impl KeptAnswers {
-    fn release(self, mut results: &[Result<(), Refusal>], replies: &mut Replies) {
+    fn release(self, mut results: &[Result<(), Refusal>], hub: &Hub, session: &mut Session) {
         let mut start = 0;
-        replies.muted = false;
+        session.output.replies.muted = false;
         for (messages, end) in self.marks {
             let own;
             (own, results) = results.split_at(messages.min(results.len()));
             match own.iter().find_map(|result| result.as_ref().err()) {
                 // An empty reply was muted, and so is its error.
-                Some(Refusal(error)) if start < end => replies.error(error),
-                _ => replies.bytes.extend_from_slice(&self.replies.bytes[start..end]),
+                Some(Refusal(error)) if start < end => session.reply_with_error(hub, error),
+                _ => session.output.replies.bytes.extend_from_slice(&self.replies.bytes[start..end]),
             }
             start = end;
         }
@@ -68,27 +41,42 @@ impl KeptAnswers {
 }
 
 impl Turn<'_> {
+    /// Whether the turn has messages for the upstream. Any other reply must wait for theirs.
+    #[inline]
+    pub fn is_forwarding(&self) -> bool {
+        self.forwarding.is_some()
+    }
+
     /// Sets messages aside for the upstream, and answers them with this server's counts.
-    pub(super) fn forward(&mut self, messages: &[Message<'_>], answers: Answers<'_>, batch: Batch) {
-        let outgoing = Forwarded::from_messages(&self.routes(), messages);
-        let counts: Vec<_> = outgoing.iter().map(|message| message.reach.subscribers).collect();
+    pub(super) fn forward(
+        &mut self,
+        messages: &[Message<'_>],
+        answers: Answers<'_>,
+        batch: Batch,
+    ) -> Result<usize, Stop> {
+        let copies = self.hub.copy_for_upstream(messages, batch, &self.routes(), self.allowance)?;
+        let counts: Vec<_> = copies.iter().map(|message| message.reach.subscribers).collect();
         let is_in_exec = self.is_in_exec();
+        self.allowance.mark_progress();
         let replies = &mut self.session.output.replies;
         let forwarding = self.forwarding.get_or_insert_with(|| Forwarding {
             messages: Vec::new(),
             batch,
             answers: KeptAnswers::default(),
         });
-        forwarding.messages.extend(outgoing);
+        forwarding.messages.extend(copies);
         if is_in_exec {
-            return answers.write(replies, &counts);
+            answers.write(replies, &counts);
+            return Ok(counts.len());
         }
         let kept = &mut forwarding.answers;
-        (kept.replies.protocol, kept.replies.muted) = (replies.protocol, replies.muted);
+        kept.replies.protocol = replies.protocol;
+        kept.replies.muted = replies.muted;
         for counts in counts.chunks(if batch == Batch::Divisible { 1 } else { counts.len() }) {
             answers.write(&mut kept.replies, counts);
             kept.marks.push((counts.len(), kept.replies.bytes.len()));
         }
+        Ok(counts.len())
     }
 
     /// Keeps back the replies from `start` on, which are an `EXEC`'s, if it forwarded anything.
@@ -99,56 +87,46 @@ impl Turn<'_> {
         }
     }
 
-    /// Makes sure that the upstream sends what a command subscribes to. Returns `None`, and ends
-    /// the turn, if it has yet to confirm that.
-    pub(super) fn hold_upstream(&mut self, row: Row, args: &[&[u8]]) -> Option<Result<(), Error>> {
-        let Some(upstream) = self.hub.upstream() else { return Some(Ok(())) };
-        match self.session.hold.take().map(|hold| *hold) {
-            Some(Err(Refusal(error))) => return Some(Err(error.into())),
+    #[inline]
+    pub(super) fn send_to_upstream(&mut self) {
+        let Some(Forwarding { messages, batch, answers }) = self.forwarding.take() else { return };
+        self.session.output.set_waiting_bytes(messages.iter().map(Forwarded::held_bytes).sum());
+        self.then(move |hub, session| {
+            Box::pin(async move {
+                let upstream = hub.upstream().expect("only a relay forwards");
+                let results = upstream.forward(messages, batch == Batch::Atomic).await;
+                session.output.set_waiting_bytes(0);
+                answers.release(&results, hub, session);
+            })
+        });
+    }
+
+    /// Makes sure that the upstream sends these names, and takes the control plane to join them. Until
+    /// the upstream has answered, the request must be offered again.
+    pub fn hold_upstream(&mut self, names: impl FnOnce() -> Vec<(Kind, Name)>) -> Result<(), Error> {
+        match self.session.hold.as_deref() {
+            Some(Err(Refusal(error))) => return Err(error.as_str().into()),
             Some(Ok(hold)) => {
-                // Gaps are announced under the control lock, so none can slip in after this check.
-                self.change();
-                if hold.gaps_before == self.hub.gaps() {
-                    self.holds.push(hold);
-                    return Some(Ok(()));
+                let gaps_before = hold.gaps_before;
+                // Gaps are announced under the control plane, so none can slip in after this check.
+                self.change()?;
+                if gaps_before == self.hub.gaps() {
+                    self.hold = self.session.hold.take().and_then(|hold| hold.ok());
+                    return Ok(());
                 }
             }
             None => {}
         }
-        let names: Vec<_> = match &self.session.queue {
-            Some(queue) if row.name == "exec" && !queue.publishes() => {
-                queue.commands().flat_map(|(row, args)| upstream_names(row, &args)).collect()
-            }
-            _ => upstream_names(row, args),
-        };
+        let names = names();
         if names.is_empty() {
-            return Some(Ok(()));
+            return Ok(());
         }
-        self.finish_change();
-        // The exact check comes later, when the upstream already holds the names.
-        let limit = self.settings().max_subscriptions;
-        if names.len() > limit && names.iter().collect::<ahash::HashSet<_>>().len() > limit {
-            return Some(Err(Error::too_many_subscriptions(limit)));
-        }
-        self.next = Some(Next::Wait(Box::new(Waiting(Wait::Hold(upstream.hold(names))))));
-        None
+        self.then(move |hub, session| {
+            Box::pin(async move {
+                let upstream = hub.upstream().expect("only a relay holds names");
+                session.hold = Some(Box::new(upstream.hold(names).await));
+            })
+        });
+        Err(Error::AfterWait)
     }
-
-    /// What the connection does now. Messages that were set aside go to the upstream.
-    pub(super) fn take_next(&mut self) -> Next {
-        let next = self.next.take().unwrap_or(Next::Read);
-        let (Some(Forwarding { messages, batch, answers }), Some(upstream)) =
-            (self.forwarding.take(), self.hub.upstream())
-        else {
-            return next;
-        };
-        let results = upstream.forward(messages, batch == Batch::Atomic);
-        let end = if let Next::End(reason) = next { Some(reason) } else { None };
-        Next::Wait(Box::new(Waiting(Wait::Forward { results, answers, end })))
-    }
-}
-
-fn upstream_names(row: Row, args: &[&[u8]]) -> Vec<(Kind, Name)> {
-    let Action::Subscribe(kind) = row.action else { return Vec::new() };
-    args[1..].iter().filter(|name| !is_reserved(name)).map(|&name| (kind, name.into())).collect()
 }

@@ -1,38 +1,43 @@
 //! One stretch of work for one connection, and what a command's handler can reach.
+//!
+//! A handler asks for all that it needs before it has any effect: [`Turn::spend`],
+//! [`Turn::reserve_reply`], [`Turn::change`]. If one fails, it returns that error, and may be run again.
 
 use std::sync::Arc;
 
 use arc_swap::Guard;
 
 use super::relaying::Forwarding;
-use super::{Next, Session};
-use crate::access::Users;
+use super::{Error, Next, ReplyMode, Session, Wait, Waiting, is_open_to_all};
+use crate::access::{User, Users};
 use crate::broker::upstream::Hold;
-use crate::broker::{Batch, Change, Config, Hub, Message, Output, PublishError};
+use crate::broker::{
+    Allowance, Batch, Change, ChangedUsers, Config, Hub, Lack, Message, Output, Pace, Publisher, Stop,
+};
+use crate::budget::Budget;
 use crate::client::{Client, CloseReason};
-use crate::protocol::Replies;
-use crate::routing::{LaneSet, Routes};
+use crate::protocol::{Protocol, Replies};
+use crate::routing::{Name, Routes};
 use crate::settings::Settings;
 use crate::system::clock::Moment;
 
 pub struct Turn<'a> {
     pub hub: &'a Hub,
     pub session: &'a mut Session,
-    pub(super) config: Guard<Arc<Config>>,
-    /// The control lock. It is kept from one command to the next if both need it.
-    pub(super) change: Option<Change<'a>>,
-    /// Kept until the change that relies on them is in the log.
-    pub(super) holds: Vec<Hold>,
+    pub allowance: &'a mut Allowance,
+    config: Guard<Arc<Config>>,
+    /// The control plane. It is kept from one command to the next if both need it.
+    change: Option<Change<'a>>,
+    /// Kept until the change that relies on it is in the log.
+    pub(super) hold: Option<Hold>,
     pub(super) forwarding: Option<Forwarding>,
-    pub(super) lanes: LaneSet,
-    pub(super) used_log: bool,
-    /// Replies that earlier turns left unsent.
-    pub(super) unsent_before: usize,
-    pub(super) started: Moment,
+    /// Those that the present request has closed.
+    closed: Vec<Arc<Client>>,
+    waits: Vec<Wait>,
+    lack: Option<Lack>,
+    pub started: Moment,
     /// When the latest command ended.
-    pub(super) now: Moment,
-    /// Set when the turn must end.
-    pub(super) next: Option<Next>,
+    pub now: Moment,
 }
 
 /// How a batch of messages is answered.
@@ -59,39 +64,27 @@ impl Answers<'_> {
             }
         }
     }
-
-    #[inline]
-    fn write_outcome(self, replies: &mut Replies, messages: usize, outcome: Result<&[usize], PublishError>) {
-        match (outcome, self) {
-            (Ok(counts), _) => self.write(replies, counts),
-            (Err(error), Self::Each) => (0..messages).for_each(|_| replies.error(format!("ERR {error}"))),
-            (Err(error), Self::Total) => replies.error(format!("ERR {error}")),
-            (Err(error), Self::Array(_)) => {
-                replies.error(format!("EXECABORT Transaction discarded because of: {error}"))
-            }
-        }
-    }
 }
 
 impl<'a> Turn<'a> {
-    pub(super) fn new(hub: &'a Hub, session: &'a mut Session) -> Self {
-        let now = Moment::now();
-        let mut turn = Self {
+    #[inline]
+    pub fn new(hub: &'a Hub, session: &'a mut Session, allowance: &'a mut Allowance) -> Self {
+        let (config, now) = (hub.config(), Moment::now());
+        session.follow(&config);
+        Self {
             hub,
-            unsent_before: session.output.unsent().len(),
             session,
-            config: hub.config(),
+            allowance,
+            config,
             change: None,
-            holds: Vec::new(),
+            hold: None,
             forwarding: None,
-            lanes: LaneSet::default(),
-            used_log: false,
+            closed: Vec::new(),
+            waits: Vec::new(),
+            lack: None,
             started: now,
             now,
-            next: None,
-        };
-        turn.follow_config();
-        turn
+        }
     }
 
     #[inline]
@@ -105,6 +98,11 @@ impl<'a> Turn<'a> {
     }
 
     #[inline]
+    pub fn config(&self) -> &Arc<Config> {
+        &self.config
+    }
+
+    #[inline]
     pub fn settings(&self) -> &Settings {
         &self.config.settings
     }
@@ -113,118 +111,225 @@ impl<'a> Turn<'a> {
         &self.config.users
     }
 
-    pub fn config_version(&self) -> u64 {
-        self.config.version
-    }
-
-    /// Takes up the latest settings and users. Returns their version.
-    pub fn refresh_config(&mut self) -> u64 {
+    /// Takes up the latest settings and users.
+    pub fn refresh_config(&mut self) {
         self.config = self.hub.config();
-        self.follow_config();
-        self.config.version
+        self.session.follow(&self.config);
     }
 
+    /// Pays for work that is about to be done.
     #[inline]
-    fn follow_config(&mut self) {
-        if self.session.config_version != self.config.version {
-            self.session.config_version = self.config.version;
-            match self.config.users.get(self.session.user.name()) {
-                Some(user) => self.session.user = Arc::clone(user),
-                None => self.client().close(CloseReason::Revoked),
+    pub fn spend(&mut self, steps: usize) -> Result<(), Error> {
+        Ok(self.allowance.spend(steps)?)
+    }
+
+    /// Charges memory that the handler is about to allocate, until the turn ends.
+    pub fn reserve(&mut self, bytes: usize) -> Result<(), Error> {
+        Ok(self.allowance.reserve(self.hub.meter(), bytes)?)
+    }
+
+    /// Pays for a reply whose size a client can choose.
+    pub fn reserve_reply(&mut self, bytes: usize) -> Result<(), Error> {
+        self.spend(Budget::steps_for_bytes(bytes))?;
+        self.reserve(bytes)
+    }
+
+    pub fn set_user(&mut self, user: Arc<User>, is_authenticated: bool) {
+        self.hub.clients().set_user(self.client(), user.name());
+        self.session.user = user;
+        self.session.is_authenticated = is_authenticated;
+        self.refresh_config();
+    }
+
+    /// Everything that `RESET` does but for ending the subscriptions.
+    pub fn reset(&mut self) {
+        let user = Arc::clone(self.users().default_user());
+        let is_authenticated = is_open_to_all(&user);
+        self.set_user(user, is_authenticated);
+        self.session.set_protocol(Protocol::Resp2);
+        self.session.change_reply_mode(ReplyMode::reset);
+        self.session.transaction = None;
+        self.session.output.slow_policy = None;
+        let mut identity = self.client().identity.lock();
+        identity.name = Name::default();
+        identity.database = 0;
+        identity.no_evict = false;
+        identity.no_touch = false;
+    }
+
+    /// As [`Hub::change_config`], if the client's own user is still the one that was checked.
+    pub fn change_config(
+        &mut self,
+        changed: ChangedUsers<'_>,
+        mut edit: impl FnMut(&mut Config, &mut Allowance) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let (user, client) = (&self.session.user, &self.session.output.client);
+        let closed = self.hub.change_config(changed, self.allowance, |config, allowance| {
+            let is_current = config.users.get(user.name()).is_some_and(|current| Arc::ptr_eq(current, user));
+            if is_current && !client.must_stop() {
+                edit(config, allowance)
+            } else {
+                Err(Lack::CurrentUser.into())
             }
+        })?;
+        self.closed.extend(closed);
+        self.refresh_config();
+        Ok(())
+    }
+
+    /// A file may take any time to read, so that happens on a spare thread and never under the control plane.
+    pub fn prepare_to_read_files(&self) -> Result<(), Error> {
+        if self.change.is_some() {
+            return Err(
+                "ERR this command reads a file, so it cannot share a transaction with pub/sub commands"
+                    .into(),
+            );
         }
+        Ok(self.allowance.require_costly_pace()?)
+    }
+
+    /// Closes another client. The request is answered once no publish counts that one any more.
+    pub fn close_client(&mut self, client: Arc<Client>, reason: CloseReason) {
+        client.close(reason);
+        self.closed.push(client);
     }
 
     /// The routes as this connection's commands have left them.
     pub fn routes(&self) -> Routes {
-        self.change.as_ref().map_or_else(|| self.hub.routes(), |change| change.routes().clone())
+        self.change.as_ref().map_or_else(|| self.hub.data().routes(), |change| change.routes().clone())
     }
 
     /// The routes for a reply that describes them. A subscriber's reply takes its place among its
     /// messages, and must be true there, so the routes are kept from changing until it is in the log.
-    pub fn steady_routes(&mut self) -> Routes {
-        if self.client().subscription_count() > 0 {
-            self.change();
+    /// A costly listing would hold them too long, and is true of a moment just before.
+    pub fn steady_routes(&mut self) -> Result<Routes, Error> {
+        if self.client().subscription_count() > 0 && self.allowance.pace() != Pace::Costly {
+            self.change()?;
         }
-        self.routes()
+        Ok(self.routes())
     }
 
-    /// Lets others change the routes again, before a reply that takes long.
-    pub fn release_routes(&mut self) {
-        if !self.is_in_exec() {
-            self.finish_change();
-        }
+    /// The control plane, taken now if need be, with what a change needs beside it.
+    pub fn change(&mut self) -> Result<(&mut Change<'a>, &mut Output, &mut Allowance), Lack> {
+        let change = match self.change.take() {
+            Some(change) => change,
+            None => self.hub.begin_change(self.allowance)?,
+        };
+        Ok((self.change.insert(change), &mut self.session.output, self.allowance))
     }
 
-    /// The control lock, taken now if need be.
-    pub fn change(&mut self) -> &mut Change<'a> {
-        self.change_and_output().0
+    /// Takes the control plane for a change that may publish.
+    pub fn begin_change_with_room(&mut self) -> Result<(), Lack> {
+        self.finish_change();
+        self.change = Some(self.hub.begin_change_with_room(self.allowance)?);
+        Ok(())
     }
 
-    pub fn change_and_output(&mut self) -> (&mut Change<'a>, &mut Output) {
-        (self.change.get_or_insert_with(|| self.hub.begin_change()), &mut self.session.output)
-    }
-
-    /// Appends the open change with the replies so far, and lets go of the control lock.
+    /// Appends the open change with the replies so far, and lets go of the control plane.
     #[inline]
-    pub(super) fn finish_change(&mut self) {
+    pub fn finish_change(&mut self) {
         if let Some(mut change) = self.change.take() {
             change.add_replies(&mut self.session.output);
-            self.lanes.add(change.finish());
-            self.used_log = true;
-            self.holds.clear();
+            change.finish(self.allowance);
+            self.hold = None;
         }
     }
 
+    #[inline]
     pub fn is_in_exec(&self) -> bool {
-        self.change.as_ref().is_some_and(|change| change.is_atomic)
+        self.allowance.is_final()
     }
 
-    /// Runs `commands` under the control lock, and makes one entry of all that they do.
-    pub fn atomically(&mut self, commands: impl FnOnce(&mut Self)) {
+    /// Runs the commands of an `EXEC`. If the control plane is held, all that they do is one entry.
+    pub fn run_transaction(&mut self, commands: impl FnOnce(&mut Self)) {
         let replies_before = self.replies().bytes.len();
-        self.change().is_atomic = true;
+        self.allowance.begin_final();
         commands(self);
+        self.allowance.end_final();
         self.answer_forwarded_with_one_reply(replies_before);
         self.finish_change();
     }
 
-    /// Publishes messages that are permitted, and answers them. With [`Answers::Each`], some at the
-    /// end may be left for a later turn. Returns how many.
+    /// Publishes messages that are permitted, and answers them. With [`Answers::Each`] it may take
+    /// only the first few, and an error is for the first. Returns how many it took.
     #[inline]
-    pub fn publish(&mut self, messages: &[Message<'_>], answers: Answers<'_>) -> usize {
-        let answer = |replies: &mut Replies, messages, outcome: Result<&[usize], _>| {
-            answers.write_outcome(replies, messages, outcome)
-        };
+    pub fn publish(&mut self, messages: &[Message<'_>], answers: Answers<'_>) -> Result<usize, Stop> {
         let batch = if matches!(answers, Answers::Each) { Batch::Divisible } else { Batch::Atomic };
         if self.hub.upstream().is_some() {
-            self.forward(messages, answers, batch);
-        } else if let Some(change) = &mut self.change {
-            let outcome = change.publish(messages);
-            answer(self.replies(), messages.len(), outcome.as_deref().map_err(|error| *error));
-        } else {
-            let (lanes, left) =
-                self.hub.publish(messages, batch, self.started, &mut self.session.output, answer);
-            self.lanes.add(lanes);
-            self.used_log = true;
-            return left;
+            return self.forward(messages, answers, batch);
         }
-        0
+        let output = &mut self.session.output;
+        if let Some(change) = &mut self.change {
+            answers.write(&mut output.replies, &change.publish(messages, self.allowance)?);
+            return Ok(messages.len());
+        }
+        let publisher = Publisher { output, answer: &|replies, counts| answers.write(replies, counts) };
+        Ok(self.hub.publish_in_turn(messages, batch, self.started, Some(publisher), self.allowance)?.len())
+    }
+
+    /// Ends the turn after this request, and has the connection run `wait` before it takes the next.
+    pub fn then(
+        &mut self,
+        wait: impl for<'s> FnOnce(&'s Hub, &'s mut Session) -> Waiting<'s> + Send + Sync + 'static,
+    ) {
+        self.waits.push(Box::new(wait));
     }
 
     /// Handles no more requests, and closes the connection once its replies are written.
     pub fn end_after_reply(&mut self, reason: CloseReason) {
-        self.next = Some(Next::End(reason));
+        self.session.end = Some(reason);
     }
 
-    /// `EXEC` cannot pause for the client to read, so its replies need a bound of their own.
-    pub fn close_if_replies_overflow(&mut self) -> bool {
-        let bytes_max =
-            self.settings().client_query_buffer_limit.max(self.settings().client_reply_buffer_limit);
-        let overflows = self.session.output.unsent().len() > bytes_max;
-        if overflows {
-            self.client().close(CloseReason::OutputHardLimit);
+    /// Ends the turn before the present request, for want of something.
+    pub fn end_for(&mut self, lack: Lack) {
+        self.lack = Some(lack);
+    }
+
+    /// Call it after each request, whose replies start at `start`.
+    #[inline]
+    pub fn end_request(&mut self, start: usize) {
+        self.allowance.mark_progress();
+        self.session.hold = None;
+        if self.closed.is_empty() {
+            return;
         }
-        overflows
+        let closed = std::mem::take(&mut self.closed);
+        let replies = &mut self.session.output.replies.bytes;
+        let mut reply = replies.split_off(start.min(replies.len()));
+        self.then(move |hub, session| {
+            Box::pin(async move {
+                hub.clients().wait_until_gone(closed).await;
+                session.output.replies.bytes.append(&mut reply);
+            })
+        });
+    }
+
+    /// Whether later requests must be left for another turn.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.lack.is_some()
+            || !self.waits.is_empty()
+            || self.session.end.is_some()
+            || self.client().must_stop()
+    }
+
+    /// Hands the replies of a subscriber to its lane, and says what the connection does now.
+    #[inline]
+    pub fn finish(mut self) -> Next {
+        self.finish_change();
+        self.send_to_upstream();
+        let Session { output, transaction, end, .. } = self.session;
+        // No message may follow the last reply, so the departure hands that one over.
+        if end.is_none() {
+            self.hub.data().append_replies(output, self.started, self.allowance);
+        }
+        let activity = &output.client.activity;
+        activity.touch(self.now);
+        activity.multi_commands.set(transaction.as_ref().map(|transaction| transaction.len()));
+        activity.multi_bytes.set(transaction.as_ref().map_or(0, |transaction| transaction.bytes()));
+        if !self.waits.is_empty() {
+            return Next::Wait(self.waits);
+        }
+        end.map(Next::End).or(self.lack.map(Next::Renew)).unwrap_or(Next::Read)
     }
 }

@@ -76,10 +76,15 @@ pub struct Counters {
     pub deliveries_dropped: Counter,
     /// A publish looked its routes up again because they had changed.
     pub publish_conflicts: Counter,
-    /// A publish lost so often that it took the control lock.
+    /// A publish lost so often that it took the control plane.
     pub publish_lock_fallbacks: Counter,
     /// A connection was not read because the log was full.
     pub publisher_pauses: Counter,
+    /// Turns that were longer than a quick one, and those that ran on a spare thread.
+    pub busy_turns: Counter,
+    pub costly_turns: Counter,
+    /// A turn found the control plane taken.
+    pub control_waits: Counter,
     /// For each write of messages, the age of the oldest.
     pub latency_buckets: [Counter; LATENCY_BOUNDS_MICROS.len() + 1],
     pub latency_nanos: Counter,
@@ -107,6 +112,9 @@ impl Counters {
             publish_conflicts,
             publish_lock_fallbacks,
             publisher_pauses,
+            busy_turns,
+            costly_turns,
+            control_waits,
             latency_buckets,
             latency_nanos,
         } = self;
@@ -128,6 +136,9 @@ impl Counters {
             publish_conflicts,
             publish_lock_fallbacks,
             publisher_pauses,
+            busy_turns,
+            costly_turns,
+            control_waits,
             latency_nanos,
         ];
         single.into_iter().chain(connections_closed).chain(latency_buckets).for_each(Counter::reset);

@@ -5,6 +5,8 @@
 //! only other crates and its siblings, by `super`.
 
 mod claim;
+mod gate;
+mod line;
 mod models;
 mod queue;
 

@@ -1,11 +1,16 @@
-//! The two lock-free structures, and nothing else, so that loom can check them as they are.
+//! The structures by which threads and tasks meet, and nothing else, so that loom can check them as
+//! they are.
 
 #[allow(unsafe_code)]
 mod claim;
+mod gate;
+mod line;
 mod primitives;
 #[allow(unsafe_code)]
 mod queue;
 
 pub use claim::{Claim, Held};
+pub use gate::Gate;
+pub use line::{Arrival, Line, Permit};
 pub use primitives::collect_garbage;
 pub use queue::{Cursor, Queue};

@@ -1,4 +1,4 @@
-//! What the lock-free structures are built from. For loom, `models/primitives.rs` takes this
+//! What the structures of this folder are built from. For loom, `models/primitives.rs` takes this
 //! module's place.
 
 pub use std::sync::Arc;
@@ -6,6 +6,7 @@ pub use std::sync::atomic::{AtomicPtr, AtomicU8, AtomicU64, Ordering};
 
 pub use atomic_waker::AtomicWaker;
 pub use crossbeam_epoch::pin;
+pub use parking_lot::Mutex;
 
 /// [`std::cell::UnsafeCell`] with loom's interface.
 #[derive(Debug)]

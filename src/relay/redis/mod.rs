@@ -96,7 +96,7 @@ impl RedisConnector {
         let (mut subscriptions, target) = self.dialer.open(&address, &targets, hub.meter()).await?;
         let facts = ServerFacts::ask(&mut subscriptions).await?;
         // This works through any proxy or address, but only if the node lets itself in and allows INFO.
-        if facts.run_id.as_deref() == Some(hub.run_id()) {
+        if facts.run_id.as_deref() == Some(hub.lifecycle().run_id()) {
             return Err(ConnectError::OwnUpstream);
         }
         self.judge(&facts, accept)?;

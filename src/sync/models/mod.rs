@@ -3,6 +3,7 @@
 mod claim;
 pub mod primitives;
 mod queue;
+mod waits;
 
 fn model(preemptions: usize, check: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();

@@ -23,6 +23,18 @@ impl AtomicWaker {
     }
 }
 
+pub struct Mutex<T>(loom::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub fn new(value: T) -> Self {
+        Self(loom::sync::Mutex::new(value))
+    }
+
+    pub fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
+        self.0.lock().unwrap()
+    }
+}
+
 const ALIVE: u64 = 0x5afe_5afe_5afe_5afe;
 
 /// Every visit to a node uses its link, so a mark here shows up a use after free.

@@ -1,0 +1,231 @@
+//! Turns messages into an entry, by one snapshot of the routes.
+
+use smallvec::SmallVec;
+
+use super::{Allowance, Hub, Rejection, Stop};
+use crate::budget::{Budget, Exhausted};
+use crate::log::{ENCODED_BYTES_MAX, Entry, Snapshot};
+use crate::protocol::frame::{Frame, Via};
+use crate::routing::{Kind, Routes, Slot, Subscribers, WARMED_LOOKUPS};
+
+/// Parsing a message, looking its channel up, and answering it.
+const MESSAGE_STEPS: usize = 40;
+
+/// No less than an entry holds for one list of one message, beside the frame's own bytes.
+const RUN_BYTES: usize = 256;
+
+/// The size of an entry is guessed from this many messages.
+const SAMPLE_MESSAGES: usize = 2;
+
+/// A longer name is not looked up ahead, since it would be hashed once more for each message.
+const WARMED_NAME_BYTES_MAX: usize = 256;
+
+/// A batch that may be divided ends here, which bounds the time a lane spends on one entry.
+const BATCH_BYTES_MAX: usize = 256 * 1024;
+
+/// Frames are addressed with 32 bits, whatever the settings allow.
+const ENTRY_BYTES_MAX: usize = i32::MAX as usize;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    /// [`Kind::Channel`] or [`Kind::Shard`].
+    pub kind: Kind,
+    pub channel: &'a [u8],
+    pub payload: &'a [u8],
+}
+
+/// Whether several messages, or several names, must take effect at one instant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Batch {
+    Atomic,
+    Divisible,
+}
+
+/// The deliveries queued for each message.
+pub type Counts = SmallVec<[usize; 16]>;
+
+/// The lists that one message goes to, the channel's before the patterns'.
+pub(super) type Lists<'r> = SmallVec<[(Via<'r>, &'r Subscribers); 4]>;
+
+/// A client's message, or one from the upstream.
+pub(super) trait Routable {
+    fn channel(&self) -> &[u8];
+
+    fn payload(&self) -> &[u8];
+
+    /// Whether it surely has the same lists as `earlier`, as the messages of one `MPUBLISH` do.
+    fn has_lists_of(&self, earlier: &Self) -> bool;
+
+    fn find_lists<'r>(
+        &'r self,
+        routes: &'r Routes,
+        budget: &mut Budget,
+        lists: &mut Lists<'r>,
+    ) -> Result<(), Exhausted>;
+}
+
+impl Routable for Message<'_> {
+    #[inline]
+    fn channel(&self) -> &[u8] {
+        self.channel
+    }
+
+    #[inline]
+    fn payload(&self) -> &[u8] {
+        self.payload
+    }
+
+    #[inline]
+    fn has_lists_of(&self, earlier: &Self) -> bool {
+        self.kind == earlier.kind && std::ptr::eq(self.channel, earlier.channel)
+    }
+
+    #[inline]
+    fn find_lists<'r>(
+        &'r self,
+        routes: &'r Routes,
+        budget: &mut Budget,
+        lists: &mut Lists<'r>,
+    ) -> Result<(), Exhausted> {
+        budget.spend_bytes(self.channel.len())?;
+        if let Some(list) = routes.get(self.kind, self.channel) {
+            lists.push((if self.kind == Kind::Shard { Via::Shard } else { Via::Channel }, list));
+        }
+        if self.kind == Kind::Shard {
+            return Ok(());
+        }
+        routes
+            .patterns
+            .for_each_match(self.channel, budget, |pattern, list| lists.push((Via::Pattern(pattern), list)))
+    }
+}
+
+/// Leaves the lists of `messages[at]` in `lists`, which holds those of the message before it.
+#[inline]
+pub(super) fn find_lists<'r, M: Routable>(
+    messages: &'r [M],
+    at: usize,
+    routes: &'r Routes,
+    budget: &mut Budget,
+    lists: &mut Lists<'r>,
+) -> Result<(), Exhausted> {
+    budget.spend(MESSAGE_STEPS)?;
+    if at > 0 && messages[at].has_lists_of(&messages[at - 1]) {
+        return Ok(());
+    }
+    lists.clear();
+    messages[at].find_lists(routes, budget, lists)
+}
+
+/// No less than an entry grows by for one message. Past a point, frames are left unencoded and
+/// share their parts, so a message that matches very many patterns is not counted for each.
+#[inline]
+fn growth_bytes(message: &impl Routable, lists: &Lists<'_>) -> usize {
+    let frame_bytes = message.channel().len() + message.payload().len();
+    let pattern_bytes = |via: &Via<'_>| if let Via::Pattern(pattern) = via { pattern.len() } else { 0 };
+    let own_bytes: usize = lists.iter().map(|(via, _)| RUN_BYTES + pattern_bytes(via)).sum();
+    own_bytes + frame_bytes.saturating_mul(lists.len()).min(ENCODED_BYTES_MAX + 2 * frame_bytes)
+}
+
+/// One try at turning messages into an entry.
+pub(super) struct Routing<'a> {
+    pub hub: &'a Hub,
+    pub snapshot: &'a Snapshot,
+    pub batch: Batch,
+    /// The publisher, if it is a subscriber too.
+    pub own_slot: Option<Slot>,
+}
+
+impl Routing<'_> {
+    /// Adds messages to `entry`: all of an atomic batch, and at least the first of another. After an
+    /// error the entry is of no use.
+    #[inline]
+    pub fn route<M: Routable>(
+        &self,
+        messages: &[M],
+        entry: &mut Entry,
+        allowance: &mut Allowance,
+    ) -> Result<Counts, Stop> {
+        if self.snapshot.is_sealed {
+            return Err(Rejection::ShuttingDown.into());
+        }
+        let routes = &self.snapshot.routes;
+        let bytes_max = self.hub.config().settings.client_query_buffer_limit.min(ENTRY_BYTES_MAX);
+        let mut counts = Counts::with_capacity(messages.len().min(allowance.budget.left() / MESSAGE_STEPS));
+        let mut lists = Lists::new();
+        // A publisher that is a subscriber may end its batch at any message.
+        let is_warmed = messages.len() > 1 && self.own_slot.is_none();
+        for (at, message) in messages.iter().enumerate() {
+            if is_warmed && at % WARMED_LOOKUPS == 0 {
+                let channels = messages[at..].iter().take(WARMED_LOOKUPS).map(Routable::channel);
+                routes.warm(channels.filter(|channel| channel.len() <= WARMED_NAME_BYTES_MAX));
+            }
+            let may_end_here = self.batch == Batch::Divisible && at > 0;
+            let found = find_lists(messages, at, routes, &mut allowance.budget, &mut lists);
+            let growth = growth_bytes(message, &lists);
+            if may_end_here && entry.bytes() + growth > BATCH_BYTES_MAX {
+                break;
+            }
+            let paid = match found.and_then(|()| allowance.budget.spend_bytes(growth)) {
+                Ok(()) => allowance.reserve(&self.hub.meter, growth),
+                Err(Exhausted) => Err(allowance.exhausted()),
+            };
+            match paid {
+                Ok(()) => {}
+                Err(_) if may_end_here => break,
+                Err(stop) => return Err(stop),
+            }
+            let (channel, payload) = (message.channel(), message.payload());
+            let mut count = 0;
+            for &(via, list) in &lists {
+                entry.message(list, Frame { via, channel, payload }, None, &self.hub.meter);
+                count += list.count();
+            }
+            counts.push(count);
+            // A single frame is no larger than its request, which has passed the same limit.
+            if entry.bytes() > bytes_max && (lists.len() > 1 || self.batch == Batch::Atomic) {
+                return Err(Rejection::TooLarge.into());
+            }
+            // An entry's replies precede its messages, and a client's own message precedes its next reply.
+            if self.batch == Batch::Divisible
+                && self.own_slot.is_some_and(|slot| lists.iter().any(|(_, list)| list.contains(slot)))
+            {
+                break;
+            }
+            if counts.len() == SAMPLE_MESSAGES {
+                entry.expect_more((messages.len() - 1) / SAMPLE_MESSAGES);
+            }
+        }
+        entry.trim();
+        Ok(counts)
+    }
+}
+
+/// Whether an entry that was routed by `old` is just as right under `new`. It matches no pattern
+/// again, so it is far cheaper than routing a costly batch.
+pub(super) fn has_same_lists(messages: &[impl Routable], old: &Snapshot, new: &Snapshot) -> bool {
+    let is_same = |kind, channel| match (old.routes.get(kind, channel), new.routes.get(kind, channel)) {
+        (Some(old), Some(new)) => old.is_same(new),
+        (old, new) => old.is_none() && new.is_none(),
+    };
+    !new.is_sealed
+        && old.routes.patterns.is_same(&new.routes.patterns)
+        && messages
+            .chunk_by(|earlier, message| {
+                message.has_lists_of(earlier) || message.channel() == earlier.channel()
+            })
+            .all(|run| is_same(Kind::Channel, run[0].channel()) && is_same(Kind::Shard, run[0].channel()))
+}
+
+/// Pays for routing `messages`, and does nothing else. It shows whether the turn's pace will do.
+pub(super) fn rehearse(
+    messages: &[Message<'_>],
+    routes: &Routes,
+    budget: &mut Budget,
+) -> Result<(), Exhausted> {
+    let mut lists = Lists::new();
+    (0..messages.len()).try_for_each(|at| {
+        find_lists(messages, at, routes, budget, &mut lists)?;
+        budget.spend_bytes(growth_bytes(&messages[at], &lists))
+    })
+}

@@ -1,0 +1,243 @@
+//! Subscribing, unsubscribing and departing, in as many turns as they take.
+//!
+//! These run in the client's own task. One that is cancelled leaves some of its names changed.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use super::upstream::Hold;
+use super::{Allowance, Batch, Change, Hub, Output, Rejection, Stop, is_reserved};
+use crate::budget::Budget;
+use crate::client::{Client, Subscriptions};
+use crate::delivery::Chore;
+use crate::routing::{Kind, Name};
+
+/// Looking at one name before any is joined.
+const NAME_STEPS: usize = 20;
+
+/// So little is granted even with the meter at its ceiling, so that those who hold much cannot keep
+/// others from subscribing.
+const SMALL_REQUEST_BYTES_MAX: usize = 16 * 1024;
+
+/// A point at which the caller may add to the replies, which then take effect with the change.
+#[derive(Clone, Copy)]
+pub enum Edge<'a> {
+    /// This name has just been joined or left.
+    Name(Kind, &'a Name),
+    /// So have all.
+    End,
+}
+
+/// The names that a request has yet to join or leave.
+struct Remainder {
+    /// The next one last.
+    names: Vec<(Kind, Name)>,
+    steps: usize,
+}
+
+enum Joining {
+    Done,
+    /// The upstream's link broke after it had confirmed the names. None was joined.
+    Outdated,
+}
+
+impl Remainder {
+    fn new(mut names: Vec<(Kind, Name)>) -> Self {
+        names.reverse();
+        let steps = Change::steps_for(names.len(), names.iter().map(|(_, name)| name.len()).sum());
+        Self { names, steps }
+    }
+
+    /// Applies `apply` to as many names as the budget allows, and ends the change.
+    fn apply_some(
+        &mut self,
+        mut change: Change<'_>,
+        output: &mut Output,
+        allowance: &mut Allowance,
+        mut apply: impl FnMut(Edge<'_>, &mut Change<'_>, &mut Output),
+    ) -> Result<(), Stop> {
+        let outcome = loop {
+            let Some((kind, name)) = self.names.last() else {
+                apply(Edge::End, &mut change, output);
+                break Ok(());
+            };
+            if let Err(stop) = allowance.spend(Change::steps_for(1, name.len())) {
+                break Err(stop);
+            }
+            apply(Edge::Name(*kind, name), &mut change, output);
+            self.names.pop();
+            allowance.mark_progress();
+        };
+        change.add_replies(output);
+        change.finish(allowance);
+        if self.names.len() < self.names.capacity() / 2 {
+            self.names.shrink_to_fit();
+        }
+        outcome
+    }
+}
+
+impl Hub {
+    /// Subscribes to all of `names` or to none, once the upstream has confirmed them, if there is one.
+    /// An atomic batch is one entry of the log, and so has a ceiling.
+    pub async fn subscribe(
+        &self,
+        output: &mut Output,
+        names: Vec<(Kind, Name)>,
+        batch: Batch,
+        at_edge: impl FnMut(Edge<'_>, &mut Change<'_>, &mut Output),
+    ) -> Result<(), Rejection> {
+        let outcome = self.reserve_and_join(output, Remainder::new(names), batch, at_edge).await;
+        output.set_waiting_bytes(0);
+        outcome
+    }
+
+    async fn reserve_and_join(
+        &self,
+        output: &mut Output,
+        mut remainder: Remainder,
+        batch: Batch,
+        mut at_edge: impl FnMut(Edge<'_>, &mut Change<'_>, &mut Output),
+    ) -> Result<(), Rejection> {
+        loop {
+            let wanted = self.work(|allowance| {
+                let names = &remainder.names;
+                allowance.spend(names.len() * NAME_STEPS)?;
+                let borrowed = names.iter().map(|(kind, name)| (*kind, &**name));
+                self.admit_names(output, borrowed, size_of_val(&**names), allowance)?;
+                let wanted = names.iter().rev().filter(|(_, name)| !is_reserved(name));
+                Ok(if self.upstream().is_some() { wanted.cloned().collect() } else { Vec::new() })
+            });
+            let hold = self.hold(wanted.await?).await?;
+            let mut has_begun = false;
+            let joining = self.work(|allowance| {
+                allowance.leave_quick_pace_for(remainder.steps)?;
+                let change = self.begin_change(allowance)?;
+                if output.client.closure().is_some() {
+                    return Err(Rejection::Closed.into());
+                }
+                // Gaps are announced under the control plane, and one that comes later tells this client too.
+                if !has_begun && hold.as_ref().is_some_and(|hold| hold.gaps_before != self.gaps()) {
+                    return Ok(Joining::Outdated);
+                }
+                if batch == Batch::Atomic {
+                    if remainder.steps >= allowance.budget.left() {
+                        return Err(allowance.exhausted());
+                    }
+                    allowance.begin_final();
+                }
+                let names_before = remainder.names.len();
+                let outcome = remainder.apply_some(change, output, allowance, |edge, change, output| {
+                    if let Edge::Name(kind, name) = edge {
+                        change.join(output, kind, name);
+                    }
+                    at_edge(edge, change, output);
+                });
+                has_begun |= remainder.names.len() < names_before;
+                outcome.map(|()| Joining::Done)
+            });
+            if let Joining::Done = joining.await? {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn hold(&self, names: Vec<(Kind, Name)>) -> Result<Option<Hold>, Rejection> {
+        match self.upstream() {
+            Some(upstream) if !names.is_empty() => {
+                upstream.hold(names).await.map(Some).map_err(Rejection::Upstream)
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Refuses all of `names` if the new ones would pass `max-subscriptions` or the memory's ceiling.
+    /// Otherwise charges for them, and for `copy_bytes` more, as the client's waiting bytes.
+    pub fn admit_names<'n>(
+        &self,
+        output: &mut Output,
+        names: impl ExactSizeIterator<Item = (Kind, &'n [u8])> + Clone,
+        copy_bytes: usize,
+        allowance: &mut Allowance,
+    ) -> Result<(), Stop> {
+        let limit = self.config().settings.max_subscriptions;
+        let held = &output.client.subscriptions;
+        let room = limit.saturating_sub(held.count());
+        let bytes: usize = names.clone().map(|(kind, name)| Subscriptions::bytes_for(kind, name)).sum();
+        if names.len() > room {
+            allowance.spend(names.len() * NAME_STEPS + 2 * Budget::steps_for_bytes(bytes))?;
+            let mut new = ahash::HashSet::default();
+            for (kind, name) in names.filter(|(kind, name)| !held.contains(*kind, name)) {
+                new.insert((kind, name));
+                if new.len() > room {
+                    return Err(Rejection::TooManySubscriptions(limit).into());
+                }
+            }
+        }
+        if bytes <= SMALL_REQUEST_BYTES_MAX {
+            output.set_waiting_bytes(bytes + copy_bytes);
+            return Ok(());
+        }
+        output.try_set_waiting_bytes(bytes + copy_bytes).map_err(|_| allowance.out_of_memory())
+    }
+
+    pub async fn unsubscribe(
+        &self,
+        output: &mut Output,
+        names: Vec<(Kind, Name)>,
+        mut at_edge: impl FnMut(Edge<'_>, &mut Change<'_>, &mut Output),
+    ) -> Result<(), Rejection> {
+        output.set_waiting_bytes(names.iter().map(|(_, name)| size_of::<(Kind, Name)>() + name.len()).sum());
+        let mut remainder = Remainder::new(names);
+        let leaving = self.work(|allowance| {
+            allowance.leave_quick_pace_for(remainder.steps)?;
+            remainder.apply_some(self.begin_change(allowance)?, output, allowance, |edge, change, output| {
+                if let Edge::Name(kind, name) = edge {
+                    change.leave(output, kind, name);
+                }
+                at_edge(edge, change, output);
+            })
+        });
+        let outcome = leaving.await;
+        output.set_waiting_bytes(0);
+        outcome
+    }
+
+    /// Ends a connection's subscriptions, and waits until its lane has let go of it. Unless the
+    /// client is closed, the lane first writes all that it has for it, and the connection's last
+    /// replies after every message. It must not be cancelled.
+    pub async fn depart(&self, output: &mut Output) {
+        output.set_waiting_bytes(0);
+        let Some(slot) = output.client.slot() else { return };
+        let leaving = self.work(|allowance| {
+            allowance.leave_quick_pace_for(Change::steps_for(output.client.subscription_count(), 0))?;
+            let mut change = self.begin_change(allowance)?;
+            let outcome = change.leave_all(output, allowance);
+            if outcome.is_ok() {
+                if !output.unsent().is_empty() {
+                    change.add_replies(output);
+                }
+                change.detach(output, slot);
+            }
+            change.finish(allowance);
+            Ok(outcome?)
+        });
+        leaving.await.expect("leaving is never refused");
+        self.clients.mark_detached(&output.client);
+        self.wait_for_release(Arc::clone(&output.client)).await;
+    }
+
+    async fn wait_for_release(&self, client: Arc<Client>) {
+        let mut is_flushing = client.closure().is_none();
+        poll_fn(|context| {
+            client.register(context.waker());
+            if is_flushing && client.closure().is_some() && !client.is_released() {
+                is_flushing = false;
+                self.data.lanes.request(Chore::CheckLimits);
+            }
+            if client.is_released() { Poll::Ready(()) } else { Poll::Pending }
+        })
+        .await;
+    }
+}

@@ -1,0 +1,142 @@
+//! Puts new settings and users in force, and closes the clients that have lost their rights.
+//!
+//! It needs no control plane. A change stores the users and then looks at the clients, while a client
+//! records its login or its new name and then looks at the users. So one always sees the other.
+
+use std::sync::Arc;
+
+use super::{Allowance, CLIENT_STEPS, Config, Hub, Pace, Stop};
+use crate::access::{User, Users};
+use crate::budget::Budget;
+use crate::client::{Client, CloseReason};
+use crate::delivery::Chore;
+use crate::routing::Name;
+
+/// Copying the configuration, and swapping it in.
+const SWAP_STEPS: usize = 2000;
+
+/// Whose clients a change must look at.
+#[derive(Clone, Copy)]
+pub enum ChangedUsers<'a> {
+    These(&'a [&'a [u8]]),
+    All,
+}
+
+/// What a user has lost by a change.
+enum Loss<'a> {
+    Existence,
+    /// Perhaps some channels. These are its new rules.
+    Channels(&'a User),
+}
+
+impl Hub {
+    /// Applies `edit` to a copy of the configuration and puts that in force, or changes nothing. If
+    /// another change gets in first, `edit` runs again. Returns the clients that were closed: those of
+    /// users that are gone, and the subscribers of channels that their user may no longer use.
+    pub fn change_config<E: From<Stop>>(
+        &self,
+        changed: ChangedUsers<'_>,
+        allowance: &mut Allowance,
+        mut edit: impl FnMut(&mut Config, &mut Allowance) -> Result<(), E>,
+    ) -> Result<Vec<Arc<Client>>, E> {
+        loop {
+            allowance.spend(SWAP_STEPS)?;
+            let old = Arc::clone(&self.config());
+            let mut new = Config::clone(&old);
+            edit(&mut new, allowance)?;
+            let has_new_settings = !Arc::ptr_eq(&old.settings, &new.settings);
+            if has_new_settings {
+                allowance.expect(self.clients.count() * CLIENT_STEPS)?;
+            }
+            self.pay_for_review(changed, &old.users, &new.users, allowance)?;
+            let Ok(new) = self.config.replace(&old, new) else { continue };
+            if has_new_settings {
+                self.data.lanes.request(Chore::CheckLimits);
+                // A client that was paused by its unsent replies may now be under the limit.
+                self.clients
+                    .all()
+                    .iter()
+                    .filter(|client| client.output_bytes() > 0)
+                    .for_each(|client| client.wake());
+            }
+            return Ok(self.close_revoked(changed, &old.users, &new.users));
+        }
+    }
+
+    fn losses<'a>(&self, changed: ChangedUsers<'_>, old: &Users, new: &'a Users) -> Vec<(Name, Loss<'a>)> {
+        let loss = |name: &[u8]| match (old.get(name), new.get(name)) {
+            (Some(_), None) => Some((name.into(), Loss::Existence)),
+            (Some(before), Some(user))
+                if !Arc::ptr_eq(before, user) && user.may_have_lost_channels(before) =>
+            {
+                Some((name.into(), Loss::Channels(user)))
+            }
+            _ => None,
+        };
+        match changed {
+            ChangedUsers::These(names) => names.iter().filter_map(|name| loss(name)).collect(),
+            ChangedUsers::All => self.clients.user_names().iter().filter_map(|name| loss(name)).collect(),
+        }
+    }
+
+    /// The review cannot stop halfway, so the turn must be at a pace that has time for its worst case.
+    fn pay_for_review(
+        &self,
+        changed: ChangedUsers<'_>,
+        old: &Users,
+        new: &Users,
+        allowance: &mut Allowance,
+    ) -> Result<(), Stop> {
+        for (name, loss) in self.losses(changed, old, new) {
+            allowance.expect(self.clients.count_of_user(&name) * 4 * CLIENT_STEPS)?;
+            if let Loss::Channels(user) = loss {
+                let steps = |client: Arc<Client>| {
+                    user.keep_steps_max(client.subscription_count(), client.subscriptions.bytes())
+                };
+                allowance.expect(
+                    self.clients.of_user(&name).into_iter().map(steps).fold(0, usize::saturating_add),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    fn close_revoked(&self, changed: ChangedUsers<'_>, old: &Users, new: &Users) -> Vec<Arc<Client>> {
+        let mut revoked = Vec::new();
+        for (name, loss) in self.losses(changed, old, new) {
+            let mut clients = self.clients.of_user(&name);
+            if let Loss::Channels(user) = loss {
+                clients.retain(|client| {
+                    // Names that are too costly to check could not be subscribed to either.
+                    let mut budget = Budget::steps(Pace::Costly.steps() as u64);
+                    client.subscriptions.any(|kind, name| user.may_keep(kind, name, &mut budget) != Ok(true))
+                });
+            }
+            clients.iter().for_each(|client| client.close(CloseReason::Revoked));
+            revoked.append(&mut clients);
+        }
+        revoked
+    }
+
+    /// Reads the `aclfile` and the certificates again. Each is kept as it was if it cannot be read.
+    pub async fn reload(&self) -> Result<(), String> {
+        let reloading = self.work(|allowance| {
+            allowance.require_costly_pace()?;
+            let mut outcome = Ok(());
+            let closed = self.change_config(ChangedUsers::All, allowance, |config, _| {
+                outcome = config.reload_tls();
+                if config.settings.aclfile.is_some() {
+                    match config.settings.load_users() {
+                        Ok(users) => config.users = users,
+                        Err(error) => outcome = outcome.clone().and(Err(error.to_string())),
+                    }
+                }
+                Ok::<_, Stop>(())
+            })?;
+            Ok((closed, outcome))
+        });
+        let (closed, outcome) = reloading.await.map_err(|rejection| rejection.to_string())?;
+        self.clients.wait_until_gone(closed).await;
+        outcome
+    }
+}

@@ -1,0 +1,151 @@
+//! Runs turns, and between them waits for what they lacked.
+//!
+//! The waits come in one order: memory, a share of the threads, room in the log, the control plane.
+//! Nobody waits for an earlier one while holding a later one. The lanes, which make room, wait for
+//! none, and departures, which give memory back, never wait for memory.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+use super::off_worker::off_worker;
+use super::{Allowance, CONTROL_STEPS_MAX, Hub, Lack, Pace, Rejection, Stop};
+use crate::budget::Budget;
+use crate::sync::{Arrival, Line};
+use crate::system::clock::Moment;
+
+const WORKERS_PER_COSTLY_THREAD: usize = 4;
+
+/// Closing clients takes milliseconds and a costly turn under a second. Beyond that, nothing is
+/// about to be freed.
+const MEMORY_WAIT_MAX: Duration = Duration::from_secs(1);
+const MEMORY_WAIT_STEP: Duration = Duration::from_millis(2);
+
+pub struct Scheduler {
+    busy: Line,
+    costly: Line,
+    overrun_steps_max: AtomicU64,
+}
+
+impl Scheduler {
+    pub(super) fn new(workers: usize) -> Self {
+        Self {
+            busy: Line::new(workers),
+            costly: Line::new(workers.div_ceil(WORKERS_PER_COSTLY_THREAD)),
+            overrun_steps_max: AtomicU64::new(0),
+        }
+    }
+
+    /// The most steps by which a turn has passed the budget of its pace.
+    pub fn overrun_steps_max(&self) -> u64 {
+        self.overrun_steps_max.load(Relaxed)
+    }
+}
+
+impl Hub {
+    /// Runs one turn, and then the first of the deliveries that it has made.
+    #[inline]
+    pub fn run_turn<T>(&self, allowance: &mut Allowance, turn: impl FnOnce(&mut Allowance) -> T) -> T {
+        let outcome =
+            if allowance.pace == Pace::Costly { off_worker(|| turn(allowance)) } else { turn(allowance) };
+        allowance.control = None;
+        allowance.release_memory_above(0);
+        if let Some(overrun @ 1..) = allowance.budget.spent().checked_sub(allowance.pace.steps() as u64) {
+            self.scheduler.overrun_steps_max.fetch_max(overrun, Relaxed);
+        }
+        self.data.deliver(std::mem::take(&mut allowance.lanes));
+        outcome
+    }
+
+    /// Waits for what the last turn lacked, and gives the allowance a whole budget again.
+    pub async fn renew(&self, allowance: &mut Allowance, lack: Lack) {
+        let has_progressed = std::mem::take(&mut allowance.has_progressed);
+        let pace = match (allowance.pace, lack) {
+            (Pace::Quick, Lack::Budget) => Pace::Busy,
+            (Pace::Quick, _) => Pace::Quick,
+            _ if has_progressed => Pace::Busy,
+            (_, Lack::Budget) => Pace::Costly,
+            (pace, _) => pace,
+        };
+        if lack == Lack::Memory {
+            allowance.share = None;
+            self.wait_for_memory().await;
+            allowance.has_waited_for_memory = true;
+        }
+        if pace != Pace::Quick && (pace != allowance.pace || has_progressed || allowance.share.is_none()) {
+            let arrival = if pace == allowance.pace { Arrival::Returning } else { Arrival::New };
+            self.wait_for_share(allowance, pace, arrival).await;
+        } else if has_progressed || lack == Lack::CurrentUser {
+            tokio::task::yield_now().await;
+        }
+        allowance.budget = Budget::steps(pace.steps() as u64);
+        match lack {
+            Lack::Budget | Lack::Memory | Lack::CurrentUser => {}
+            Lack::Room => {
+                self.stats.local().publisher_pauses.add(1);
+                self.data.log.wait_for_room().await;
+                allowance.has_room = true;
+            }
+            Lack::ControlPlane => {
+                self.stats.local().control_waits.add(1);
+                allowance.control = Some(self.control.wait().await);
+                allowance.budget.lower_limit(CONTROL_STEPS_MAX as u64);
+            }
+        }
+    }
+
+    async fn wait_for_share(&self, allowance: &mut Allowance, pace: Pace, arrival: Arrival) {
+        allowance.share = None;
+        allowance.has_room = false;
+        let line = if pace == Pace::Costly { &self.scheduler.costly } else { &self.scheduler.busy };
+        allowance.share = Some(line.enter(arrival).await);
+        allowance.pace = pace;
+        let counters = self.stats.local();
+        if pace == Pace::Costly { &counters.costly_turns } else { &counters.busy_turns }.add(1);
+        // Tokio looks for input before it comes back to a task that yielded. Without this, each busy
+        // turn would wake the next, and the worker would seldom see its sockets.
+        tokio::task::yield_now().await;
+    }
+
+    /// Gives eviction, and other turns, a moment to bring the meter down.
+    pub async fn wait_for_memory(&self) {
+        let start = Moment::now();
+        while self.meter.is_about_to_fall() && start.elapsed() < MEMORY_WAIT_MAX {
+            tokio::time::sleep(MEMORY_WAIT_STEP).await;
+        }
+    }
+
+    /// Takes turns until `turn` lacks nothing. It must keep its own record of what is done.
+    ///
+    /// A task that stops polling this keeps its place in a line, and holds up those behind it. So
+    /// run it on the broker's own runtime.
+    pub async fn work<T>(
+        &self,
+        mut turn: impl FnMut(&mut Allowance) -> Result<T, Stop>,
+    ) -> Result<T, Rejection> {
+        let mut allowance = Allowance::default();
+        loop {
+            match self.run_turn(&mut allowance, &mut turn) {
+                Ok(outcome) => return Ok(outcome),
+                Err(Stop::Rejected(rejection)) => return Err(rejection),
+                // Rare waits are boxed, to keep the tasks that may need them small.
+                Err(Stop::Lacks(lack)) => Box::pin(self.renew(&mut allowance, lack)).await,
+            }
+        }
+    }
+
+    /// Whether the turn may add messages to the log.
+    #[inline]
+    pub(super) fn check_room_for_messages(&self, allowance: &Allowance) -> Result<(), Lack> {
+        // Backlogs grow with each message, so they must not outrun the closing of their clients.
+        if self.evictor.is_active() && self.meter.is_over_ceiling() && !allowance.has_waited_for_memory {
+            return Err(Lack::Memory);
+        }
+        self.check_room(allowance)
+    }
+
+    /// Whether the turn may add an entry of any size to the log.
+    #[inline]
+    pub(super) fn check_room(&self, allowance: &Allowance) -> Result<(), Lack> {
+        if allowance.has_room || self.data.log.admits_newcomer() { Ok(()) } else { Err(Lack::Room) }
+    }
+}

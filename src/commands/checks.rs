@@ -1,0 +1,106 @@
+//! Whether a connection may run a command now. The checks come in Redis's order.
+
+use super::{Action, Error, Flags, Row};
+use crate::access::{Request, Verdict};
+use crate::broker::is_reserved;
+use crate::session::Turn;
+
+/// Why a command does not run now.
+pub enum Denial {
+    /// By the user's rules.
+    Command,
+    Channel,
+    /// For any other reason, which may be that the checks need another turn.
+    Other(Error),
+}
+
+impl<T: Into<Error>> From<T> for Denial {
+    fn from(error: T) -> Self {
+        Self::Other(error.into())
+    }
+}
+
+impl Denial {
+    /// Also counts it.
+    #[cold]
+    pub fn into_error(self, turn: &Turn<'_>, row: Row) -> Error {
+        let counters = turn.hub.stats().local();
+        match self {
+            Self::Command => {
+                counters.commands_denied.add(1);
+                let after = format!(" has no permissions to run the '{}' command", row.name);
+                Error::quoting("NOPERM User ", turn.session.user().name(), &after)
+            }
+            Self::Channel => {
+                counters.channels_denied.add(1);
+                "NOPERM No permissions to access a channel".into()
+            }
+            Self::Other(error) => error,
+        }
+    }
+}
+
+#[inline]
+pub fn check(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Result<(), Denial> {
+    if !row.takes(args.len()) {
+        return Err(Error::arity(row.name).into());
+    }
+    if !row.flags.has(Flags::NO_AUTH) {
+        check_login(turn)?;
+    }
+    permit(turn, row, args)?;
+    if !row.flags.has(Flags::WHILE_SUBSCRIBED) {
+        check_unsubscribed(turn, row.name)?;
+    }
+    Ok(())
+}
+
+#[inline]
+pub fn check_login(turn: &Turn<'_>) -> Result<(), Error> {
+    if turn.session.may_proceed(turn.config()) {
+        Ok(())
+    } else {
+        Err("NOAUTH Authentication required.".into())
+    }
+}
+
+#[inline]
+pub fn check_unsubscribed(turn: &Turn<'_>, command: &str) -> Result<(), Error> {
+    if turn.session.is_in_subscribed_mode() {
+        let allowed =
+            "only (P|S)SUBSCRIBE / (P|S)UNSUBSCRIBE / PING / QUIT / RESET are allowed in this context";
+        return Err(format!("ERR Can't execute '{command}': {allowed}").into());
+    }
+    Ok(())
+}
+
+/// Whether the user may run the command on these names.
+#[inline]
+pub fn permit(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Result<(), Denial> {
+    if row.flags.has(Flags::NO_AUTH) {
+        return Ok(());
+    }
+    let (kind, names) = row.guarded_names(args);
+    let request = Request {
+        command: row.name,
+        categories: row.categories,
+        first_argument: args.get(1).copied(),
+        kind,
+        names,
+    };
+    match turn.session.user().judge(&request, &mut turn.allowance.budget) {
+        Ok(Verdict::Allowed) => {}
+        Ok(Verdict::CommandDenied) => return Err(Denial::Command),
+        Ok(Verdict::ChannelDenied) => return Err(Denial::Channel),
+        Err(_) => return Err(turn.allowance.exhausted().into()),
+    }
+    for name in names {
+        if name.len() > turn.settings().max_name_length {
+            return Err("ERR channel name or pattern is longer than max-name-length".into());
+        }
+        if is_reserved(name) && !matches!(row.action, Action::Subscribe(_)) {
+            return Err("ERR names that start with '__fanwire__:' are reserved for the server".into());
+        }
+    }
+    Ok(())
+}
