@@ -4,7 +4,7 @@
 //! form is one more case of [`Encoding`], and one more arm in each of its methods.
 
 use super::frame::{self, Frame, Via};
-use super::{Id, Protocol};
+use super::{Id, Protocol, numbered};
 
 /// Where a subscriber that speaks RESP is told of messages that it lost.
 pub const LOST_CHANNEL: &[u8] = b"__fanwire__:lost";
@@ -14,15 +14,17 @@ const UNKNOWN_LOSS: &str = "unknown";
 
 /// How messages and loss notices are written for a subscriber. Each becomes one frame, and the
 /// bytes of a frame are the same for all subscribers with that encoding.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Encoding {
     #[default]
     Resp2,
     Resp3,
+    /// RESP2 with ids, for subscribers in the process and for nodes below.
+    Numbered,
 }
 
 /// What the history says of a message. An encoding that has no place for it leaves it out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Tag {
     /// Its channel is not kept.
     None,
@@ -42,10 +44,10 @@ impl From<Protocol> for Encoding {
 
 impl Encoding {
     /// Every case, in the order of their declaration.
-    pub const ALL: [Self; 2] = [Self::Resp2, Self::Resp3];
+    pub const ALL: [Self; 3] = [Self::Resp2, Self::Resp3, Self::Numbered];
 
     /// Appends one message to `out`.
-    pub fn encode(self, frame: Frame<'_>, _tag: Tag, out: &mut Vec<u8>) {
+    pub fn encode(self, frame: Frame<'_>, tag: Tag, out: &mut Vec<u8>) {
         let start = out.len();
         match self {
             Self::Resp2 => frame.encode(out),
@@ -53,13 +55,14 @@ impl Encoding {
                 frame.encode(out);
                 out[start] = frame::PUSH_MARKER;
             }
+            Self::Numbered => numbered::encode(frame, tag, out),
         }
     }
 
     /// Appends the notice that stands for `count` lost messages, or for an unknown number.
     pub fn encode_loss(self, count: Option<u64>, out: &mut Vec<u8>) {
         match self {
-            Self::Resp2 | Self::Resp3 => {
+            Self::Resp2 | Self::Resp3 | Self::Numbered => {
                 let mut digits = itoa::Buffer::new();
                 let payload = count.map_or(UNKNOWN_LOSS, |count| digits.format(count)).as_bytes();
                 self.encode(Frame { via: Via::Channel, channel: LOST_CHANNEL, payload }, Tag::None, out);
@@ -71,6 +74,7 @@ impl Encoding {
     pub fn frame_len(self, frames: &[u8]) -> usize {
         match self {
             Self::Resp2 | Self::Resp3 => Frame::decode(frames).expect("the frame is whole").1,
+            Self::Numbered => numbered::decode(frames).expect("the frame is whole").2,
         }
     }
 

@@ -96,7 +96,7 @@ fn bulk_len(value: &[u8]) -> usize {
     1 + digits + 2 + value.len() + 2
 }
 
-fn take_bulk(input: &[u8]) -> Option<(&[u8], &[u8])> {
+pub(super) fn take_bulk(input: &[u8]) -> Option<(&[u8], &[u8])> {
     let end = input.iter().position(|&byte| byte == b'\r')?;
     let len = input.get(1..end)?.iter().fold(0, |len, digit| len * 10 + usize::from(digit - b'0'));
     let (value, rest) = input.get(end + 2..)?.split_at_checked(len)?;

@@ -3,6 +3,7 @@
 mod encoding;
 pub mod frame;
 mod id;
+pub mod numbered;
 mod reply;
 mod request;
 mod words;
