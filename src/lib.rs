@@ -71,4 +71,4 @@ use disabled::relay;
 #[cfg(not(feature = "tls"))]
 use disabled::tls;
 
-pub use api::{Broker, Builder, Error, Message, Subscription};
+pub use api::{Broker, Builder, Error, LinkState, Message, Names, Subscription, SubscriptionHandle};

@@ -1,12 +1,19 @@
 //! Describes a broker, and starts it on a thread of its own.
 
 use std::net::SocketAddr;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
 
-use super::{Broker, Core, Error, Life, Owner};
+use super::instance::{Instance, POLL_PAUSE};
+use super::{Broker, Error};
 use crate::broker::Hooks;
 use crate::server::{self, Server};
 use crate::settings::{BindAddress, Settings};
+
+/// However short `shutdown-timeout` is, the host's subscriptions have this long to take their backlogs.
+/// That needs no reader, and is mostly over in milliseconds.
+const HAND_OVER_TIME_MIN: Duration = Duration::from_secs(2);
 
 /// The settings of a [`Broker`] that has yet to start.
 #[must_use]
@@ -33,7 +40,8 @@ impl Builder {
     /// Listens for Redis clients. With port 0 the system picks one: see [`Broker::local_addr`].
     pub fn listen(mut self, address: SocketAddr) -> Self {
         self.settings.bind = vec![BindAddress { ip: address.ip(), optional: false }];
-        (self.settings.port, self.listens) = (address.port(), true);
+        self.settings.port = address.port();
+        self.listens = true;
         self
     }
 
@@ -69,22 +77,30 @@ impl Builder {
     /// The broker's whole life. A runtime must not be dropped inside another, so it stays here.
     fn run(self, started: impl FnOnce(Broker)) -> Result<(), String> {
         let runtime = server::runtime(self.settings.workers)?;
-        let life = Arc::new(Life::default());
-        let outcome = runtime.block_on(async {
-            let server = Server::start(self.settings, self.listens, Hooks::default())?;
-            let hub = Arc::clone(&server.hub);
-            let core =
-                Core { hub: Arc::clone(&hub), runtime: runtime.handle().clone(), life: Arc::clone(&life) };
-            let address = server.addresses.first().copied();
-            started(Broker(Arc::new(Owner { core, address })));
+        let server =
+            runtime.block_on(async { Server::start(self.settings, self.listens, Hooks::default()) })?;
+        let instance = Arc::new(Instance::new(Arc::clone(&server.hub), runtime.handle().clone()));
+        started(Broker::new(Arc::clone(&instance), server.addresses.first().copied()));
+        runtime.block_on(async {
             tokio::select! {
-                _ = hub.lifecycle().failed() => {}
-                _ = async { life.stop.notified().await; server.drain().await } => {}
+                _ = instance.hub.lifecycle().failed() => {}
+                () = drain_when_asked(server, &instance) => {}
             }
-            Ok(())
         });
         drop(runtime);
-        let _ = life.ended.set(());
-        outcome
+        let _ = instance.ended.set(());
+        Ok(())
+    }
+}
+
+async fn drain_when_asked(server: Server, instance: &Instance) {
+    instance.stop.notified().await;
+    let asked = Instant::now();
+    server.drain().await;
+    while instance.unfinished.load(SeqCst) > 0 && asked.elapsed() < HAND_OVER_TIME_MIN {
+        tokio::time::sleep(POLL_PAUSE).await;
+    }
+    if let clients @ 1.. = instance.hub.clients().count() {
+        tracing::warn!(clients, "shutdown-timeout passed before every client had its output");
     }
 }

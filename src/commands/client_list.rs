@@ -201,7 +201,9 @@ impl<'a> Filter<'a> {
 
     fn matches(&self, client: &Client) -> bool {
         self.class.is_none_or(|class| class == Class::of(client))
-            && self.user.is_none_or(|user| *user == *client.identity.lock().user)
+            && self
+                .user
+                .is_none_or(|user| client.origin.has_acl_user() && *user == *client.identity.lock().user)
             && self.address.is_none_or(|address| address == client.origin.address().as_bytes())
             && self.local_address.is_none_or(|address| address == client.origin.local_address().as_bytes())
             && client.connected.elapsed().as_secs() >= self.age_min_seconds

@@ -1,17 +1,61 @@
 //! The library, used as a host program would use it.
 
+mod changes;
+mod isolation;
+mod publishing;
+mod shutdown;
+
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::process::Command;
+use std::time::Duration;
 
-use fanwire::{Broker, Error, Subscription};
+use fanwire::{Broker, Builder, Error, Subscription};
+use fanwire_test_support as support;
 
-fn listening() -> Broker {
-    Broker::builder().workers(2).listen(([127, 0, 0, 1], 0).into()).start().unwrap()
+fn builder(settings: &[(&str, &str)]) -> Builder {
+    settings.iter().fold(Broker::builder().workers(1), |builder, (name, value)| builder.setting(name, value))
+}
+
+fn local(settings: &[(&str, &str)]) -> Broker {
+    builder(settings).start().unwrap()
+}
+
+fn listening(settings: &[(&str, &str)]) -> Broker {
+    builder(settings).listen(([127, 0, 0, 1], 0).into()).start().unwrap()
+}
+
+/// A relay node below `root`, with its link up.
+async fn node_of(root: &Broker, settings: &[(&str, &str)]) -> Broker {
+    let node =
+        builder(settings).upstream(&format!("redis://{}", root.local_addr().unwrap())).start().unwrap();
+    in_time(node.ready()).await.unwrap();
+    node
+}
+
+async fn in_time<T>(wait: impl Future<Output = T>) -> T {
+    tokio::time::timeout(support::PATIENCE, wait).await.expect("the wait ends")
+}
+
+async fn eventually(mut condition: impl FnMut() -> bool) {
+    let polling = async {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    };
+    in_time(polling).await;
+}
+
+async fn payloads_to_end(subscription: &mut Subscription) -> Vec<String> {
+    let mut payloads = Vec::new();
+    while let Some(item) = in_time(subscription.recv()).await {
+        payloads.push(String::from_utf8(item.unwrap().payload().to_vec()).unwrap());
+    }
+    payloads
 }
 
 async fn next_payload(subscription: &mut Subscription) -> String {
-    String::from_utf8(subscription.recv().await.unwrap().unwrap().payload().to_vec()).unwrap()
+    String::from_utf8(in_time(subscription.recv()).await.unwrap().unwrap().payload().to_vec()).unwrap()
 }
 
 fn expect(stream: &mut TcpStream, expected: &str) {
@@ -52,7 +96,7 @@ async fn dropping_a_subscription_ends_it_at_once() {
 
 #[tokio::test]
 async fn network_clients_and_the_host_share_channels() {
-    let broker = listening();
+    let broker = listening(&[("workers", "2")]);
     let mut subscription = broker.subscribe("up").await.unwrap();
     let mut client = TcpStream::connect(broker.local_addr().unwrap()).unwrap();
     client.write_all(b"PUBLISH up hello\r\nSUBSCRIBE down\r\n").unwrap();
@@ -114,31 +158,8 @@ async fn a_lagging_subscription_is_told_exactly_what_it_lost() {
 }
 
 #[tokio::test]
-async fn a_shutdown_delivers_what_was_counted_and_refuses_the_rest() {
-    let broker = Broker::builder().workers(1).start().unwrap();
-    let mut subscription = broker.subscribe("c").await.unwrap();
-    broker.publish("c", "last").await.unwrap();
-    broker.shutdown().await.unwrap();
-
-    assert_eq!(broker.publish("c", "late").await, Err(Error::Stopped));
-    assert_eq!(broker.subscribe("c").await.unwrap_err(), Error::Stopped);
-    assert_eq!(next_payload(&mut subscription).await, "last");
-    assert_eq!(subscription.recv().await, None);
-}
-
-#[tokio::test]
-async fn dropping_the_last_clone_stops_the_broker() {
-    let broker = Broker::builder().workers(1).start().unwrap();
-    let mut subscription = broker.clone().subscribe("c").await.unwrap();
-    assert_eq!(broker.publish("c", "x").await, Ok(1));
-    drop(broker);
-    assert_eq!(next_payload(&mut subscription).await, "x");
-    assert_eq!(subscription.recv().await, None);
-}
-
-#[tokio::test]
 async fn a_killed_subscription_is_told_why() {
-    let broker = listening();
+    let broker = listening(&[("workers", "2")]);
     let mut subscription = broker.subscribe("c").await.unwrap();
     let mut operator = TcpStream::connect(broker.local_addr().unwrap()).unwrap();
     operator.write_all(b"CLIENT KILL TYPE pubsub\r\n").unwrap();
@@ -151,7 +172,7 @@ async fn a_killed_subscription_is_told_why() {
 async fn mistakes_are_errors() {
     let misspelt = Broker::builder().setting("requirepas", "x").start().unwrap_err();
     assert!(misspelt.to_string().contains("requirepas"), "{misspelt}");
-    let broker = listening();
+    let broker = listening(&[("workers", "2")]);
     let taken = Broker::builder().listen(broker.local_addr().unwrap()).start().unwrap_err();
     assert!(taken.to_string().contains("cannot listen"), "{taken}");
     assert!(matches!(broker.publish("__fanwire__:lost", "1").await, Err(Error::Refused(_))));
