@@ -30,6 +30,7 @@
 //! |---|---|
 //! | `tls` | The setting `tls-port` |
 //! | `relay` | [`Builder::upstream`], for Redis and NATS. It turns `tls` on. |
+//! | `web` | The settings `http-port` and `https-port`, for browsers. It turns `tls` on. |
 //! | `cli` | The `fanwire` program, with its allocator, log and signals, and the module `cli` |
 
 #![deny(unsafe_code)]
@@ -65,10 +66,16 @@ mod sync;
 mod system;
 #[cfg(feature = "tls")]
 mod tls;
+#[cfg(feature = "web")]
+mod web;
+#[cfg(feature = "web")]
+mod web_keys;
 
 #[cfg(not(feature = "relay"))]
 use disabled::relay;
 #[cfg(not(feature = "tls"))]
 use disabled::tls;
+#[cfg(not(feature = "web"))]
+use disabled::{web, web_keys};
 
 pub use api::{Broker, Builder, Error, LinkState, Message, Names, Subscription, SubscriptionHandle};

@@ -77,8 +77,9 @@ impl Builder {
     /// The broker's whole life. A runtime must not be dropped inside another, so it stays here.
     fn run(self, started: impl FnOnce(Broker)) -> Result<(), String> {
         let runtime = server::runtime(self.settings.workers)?;
-        let server =
-            runtime.block_on(async { Server::start(self.settings, self.listens, Hooks::default()) })?;
+        let server = runtime.block_on(async {
+            Server::start(self.settings, self.listens, Hooks::default(), crate::web::serve)
+        })?;
         let instance = Arc::new(Instance::new(Arc::clone(&server.hub), runtime.handle().clone()));
         started(Broker::new(Arc::clone(&instance), server.addresses.first().copied()));
         runtime.block_on(async {

@@ -34,6 +34,8 @@ struct Table {
     /// So that a change of one user looks at nobody else's clients.
     by_user: HashMap<Name, HashSet<ClientId>>,
     last_id: ClientId,
+    /// Those at the ports for browsers.
+    http_count: usize,
 }
 
 impl Table {
@@ -72,13 +74,19 @@ impl Clients {
         }
     }
 
-    /// Registers a connection, unless there are `maxclients` already. [`Clients::forget`] must follow.
+    /// Registers a connection, unless its limit on clients is reached. [`Clients::forget`] must follow.
     pub fn admit(&self, origin: Origin) -> Option<Arc<Client>> {
         let config = self.config.load();
-        let user = Name::from(config.users.default_user().name());
+        let user = if origin.is_http() { Name::default() } else { config.users.default_user().name().into() };
         let mut table = self.table.lock();
         if table.open.len() >= config.settings.maxclients && !matches!(origin, Origin::InProcess) {
             return None;
+        }
+        if origin.is_http() {
+            if table.http_count >= config.settings.web.clients_max(config.settings.maxclients) {
+                return None;
+            }
+            table.http_count += 1;
         }
         table.last_id += 1;
         let id = table.last_id;
@@ -119,6 +127,7 @@ impl Clients {
         let mut table = self.table.lock();
         table.unlist(&user, client.id);
         table.open.remove(&client.id);
+        table.http_count -= usize::from(client.origin.is_http());
         if table.open.is_empty() {
             self.emptied.notify_one();
         }
@@ -126,6 +135,10 @@ impl Clients {
 
     pub fn count(&self) -> usize {
         self.table.lock().open.len()
+    }
+
+    pub fn http_count(&self) -> usize {
+        self.table.lock().http_count
     }
 
     pub fn get(&self, id: ClientId) -> Option<Arc<Client>> {

@@ -10,6 +10,7 @@ use crate::access::Users;
 use crate::budget::Meter;
 use crate::settings::Settings;
 use crate::tls;
+use crate::web_keys::WebKeys;
 
 #[derive(Clone)]
 pub struct Config {
@@ -17,6 +18,7 @@ pub struct Config {
     pub users: Users,
     /// Present if there is a TLS port.
     pub tls: Option<Arc<tls::ServerConfig>>,
+    pub web_keys: WebKeys,
     /// Differs between any two values of one server.
     pub version: u64,
 }
@@ -25,7 +27,8 @@ impl Config {
     /// Reads the files that the settings name.
     pub fn load(settings: Settings) -> Result<Self, String> {
         let users = settings.load_users().map_err(|error| error.to_string())?;
-        Ok(Self { tls: tls::load(&settings.tls)?, users, settings: Arc::new(settings), version: 0 })
+        let web_keys = WebKeys::load(&settings)?;
+        Ok(Self { tls: tls::load(&settings.tls)?, web_keys, users, settings: Arc::new(settings), version: 0 })
     }
 
     /// Takes new settings, with the default user's password if that has changed.
@@ -38,8 +41,15 @@ impl Config {
 
     /// Reads the certificates that the settings name.
     pub fn reload_tls(&mut self) -> Result<(), String> {
-        self.tls = tls::load(&self.settings.tls)?;
+        let tls = tls::load(&self.settings.tls)?;
+        self.web_keys.reload_tls(&self.settings)?;
+        self.tls = tls;
         Ok(())
+    }
+
+    /// Whether a web client might have other rights than under `old`.
+    pub fn differs_for_the_web(&self, old: &Self) -> bool {
+        self.settings.web != old.settings.web || !self.web_keys.has_public_keys_of(&old.web_keys)
     }
 }
 

@@ -14,7 +14,7 @@ use crate::budget::Budget;
 use crate::client::{Gauge, Subscriptions};
 use crate::delivery::LOST_CHANNEL;
 use crate::log::{Attachment, Entry, Instruction, Snapshot};
-use crate::routing::{Kind, Name, Remaining, Routes, Slot, WARMED_LOOKUPS};
+use crate::routing::{Kind, Name, Remaining, Routes, Slot, Subscribers, WARMED_LOOKUPS};
 use crate::sync::{Arrival, Line, Permit};
 use crate::system::clock::Moment;
 
@@ -53,11 +53,14 @@ struct State {
     /// For each lane: its subscribers, and the slot indexes that it has ever been given.
     lane_members: Vec<usize>,
     lane_indexes: Vec<usize>,
+    /// On a relay, the web clients. They are told of gaps without subscribing to anything for it.
+    web_clients: Option<Subscribers>,
 }
 
 impl ControlPlane {
     pub(super) fn new(snapshot: Arc<Snapshot>, lanes: usize) -> Self {
-        let state = State { snapshot, lane_members: vec![0; lanes], lane_indexes: vec![0; lanes] };
+        let state =
+            State { snapshot, lane_members: vec![0; lanes], lane_indexes: vec![0; lanes], web_clients: None };
         Self { line: Line::new(1), state: Mutex::new(state), subscriptions: Default::default() }
     }
 
@@ -170,6 +173,12 @@ impl Change<'_> {
             }
         };
         let slot = Slot::new(lane, index);
+        if output.client.origin.is_http() && self.hub.upstream().is_some() {
+            match &mut state.web_clients {
+                Some(others) => others.insert(slot),
+                None => state.web_clients = Some(Subscribers::One(slot)),
+            }
+        }
         let attachment = Attachment { client: Arc::clone(&output.client), sink: Arc::clone(&output.sink) };
         self.entry.instruct(slot, Instruction::Attach(Mutex::new(Some(attachment))));
         output.client.attach(slot);
@@ -238,7 +247,12 @@ impl Change<'_> {
     pub(super) fn detach(&mut self, output: &Output, slot: Slot) {
         assert_eq!(output.client.subscription_count(), 0, "a slot that is in the routes must not be reused");
         self.state.lane_members[slot.lane()] -= 1;
+        self.state.web_clients.take_if(|list| list.contains(slot) && list.remove(slot) == Remaining::Nobody);
         self.entry.instruct(slot, Instruction::Detach);
+    }
+
+    pub(super) fn web_clients(&self) -> Option<Subscribers> {
+        self.state.web_clients.clone()
     }
 
     /// Publishes as part of this change, as a mixed `EXEC` does.

@@ -6,7 +6,7 @@ use crate::budget::{Charge, Meter, OverCeiling};
 use crate::client::Client;
 use crate::client::Sink;
 use crate::log::{Instruction, Profile};
-use crate::protocol::Replies;
+use crate::protocol::{Encoding, Replies};
 use crate::routing::Slot;
 use crate::settings::SlowPolicy;
 
@@ -26,6 +26,8 @@ pub struct Output {
     /// How much of `replies` the connection has written itself.
     sent: usize,
     pub slow_policy: Option<SlowPolicy>,
+    /// For a client that does not speak RESP.
+    pub encoding: Option<Encoding>,
     pub(super) hears_of_losses: bool,
     /// What the lane was last told.
     told: Profile,
@@ -43,6 +45,7 @@ impl Output {
             replies: Replies::default(),
             sent: 0,
             slow_policy: None,
+            encoding: None,
             hears_of_losses: false,
             told: Profile::default(),
             charge: meter.charge(0),
@@ -77,9 +80,9 @@ impl Output {
 
     fn profile(&self) -> Profile {
         Profile {
-            encoding: self.replies.protocol.into(),
+            encoding: self.encoding.unwrap_or(self.replies.protocol.into()),
             is_subscribed: self.client.subscription_count() > 0,
-            hears_of_losses: self.hears_of_losses,
+            hears_of_losses: self.hears_of_losses || self.client.origin.is_http(),
             slow_policy: self.slow_policy,
         }
     }

@@ -59,6 +59,14 @@ impl Hub {
                     .filter(|client| client.output_bytes() > 0)
                     .for_each(|client| client.wake());
             }
+            if new.differs_for_the_web(&old) {
+                // Each checks its own token and names.
+                self.clients
+                    .all()
+                    .iter()
+                    .filter(|client| client.origin.is_http())
+                    .for_each(|client| client.wake());
+            }
             return Ok(self.close_revoked(changed, &old.users, &new.users));
         }
     }
@@ -124,7 +132,7 @@ impl Hub {
             allowance.require_costly_pace()?;
             let mut outcome = Ok(());
             let closed = self.change_config(ChangedUsers::All, allowance, |config, _| {
-                outcome = config.reload_tls();
+                outcome = config.reload_tls().and(config.web_keys.reload_public_keys(&config.settings));
                 if config.settings.aclfile.is_some() {
                     match config.settings.load_users() {
                         Ok(users) => config.users = users,

@@ -232,8 +232,8 @@ impl Hub {
         let announcing = self.change_briefly(|change| {
             self.upstream.gaps.fetch_add(1, Ordering::AcqRel);
             let listeners = change.routes().get(Kind::Channel, LOST_CHANNEL).cloned();
-            if let Some(listeners) = &listeners {
-                change.entry().run(listeners, Frames::UnknownLoss);
+            for list in listeners.iter().chain(&change.web_clients()) {
+                change.entry().run(list, Frames::UnknownLoss);
             }
             listeners
         });
@@ -245,7 +245,7 @@ impl Hub {
                 .is_some_and(|(listeners, slot)| listeners.contains(slot));
             // One that has begun to listen since, and has no other name, has missed nothing.
             let listens = client.subscriptions.contains(Kind::Channel, LOST_CHANNEL);
-            !was_told && client.subscription_count() > usize::from(listens)
+            !was_told && !client.origin.is_http() && client.subscription_count() > usize::from(listens)
         })
         .await;
     }

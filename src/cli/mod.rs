@@ -83,7 +83,7 @@ fn serve(loaded: Loaded, log: &LogQueue) -> Result<(), String> {
         let mut hang_up = listen_for(SignalKind::hangup())?;
 
         let hooks = Hooks { release_memory: Some(|| mimalloc::collect(true)), set_log_level: Some(set_log_level) };
-        let server = Server::start(loaded.settings, false, hooks)?;
+        let server = Server::start(loaded.settings, false, hooks, crate::web::serve)?;
         if server.endpoints.is_empty() {
             return Err("there is nothing to listen on: set port, tls-port or unixsocket".to_owned());
         }

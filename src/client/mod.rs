@@ -24,8 +24,21 @@ pub type ClientId = u64;
 /// Where a client connects from.
 #[derive(Clone, Debug)]
 pub enum Origin {
-    Tcp { peer: SocketAddr, local: SocketAddr, fd: i32 },
-    Unix { path: Arc<str>, fd: i32 },
+    Tcp {
+        peer: SocketAddr,
+        local: SocketAddr,
+        fd: i32,
+    },
+    /// At one of the ports for browsers.
+    Http {
+        peer: SocketAddr,
+        local: SocketAddr,
+        fd: i32,
+    },
+    Unix {
+        path: Arc<str>,
+        fd: i32,
+    },
     InProcess,
 }
 
@@ -35,10 +48,14 @@ impl Origin {
         matches!(self, Self::Tcp { .. } | Self::Unix { .. })
     }
 
+    pub fn is_http(&self) -> bool {
+        matches!(self, Self::Http { .. })
+    }
+
     /// The client's end, as `CLIENT LIST` gives it.
     pub fn address(&self) -> String {
         match self {
-            Self::Tcp { peer, .. } => peer.to_string(),
+            Self::Tcp { peer, .. } | Self::Http { peer, .. } => peer.to_string(),
             Self::Unix { path, .. } => format!("{path}:0"),
             Self::InProcess => "in-process:0".to_owned(),
         }
@@ -47,7 +64,7 @@ impl Origin {
     /// The server's end, as `CLIENT LIST` gives it.
     pub fn local_address(&self) -> String {
         match self {
-            Self::Tcp { local, .. } => local.to_string(),
+            Self::Tcp { local, .. } | Self::Http { local, .. } => local.to_string(),
             _ => self.address(),
         }
     }

@@ -25,7 +25,7 @@ fn describe(client: &Client, out: &mut String) {
     let (input, output) = (activity.input_bytes.get(), client.output_bytes());
     let command = activity.last_command.get().map_or("NULL", |index| Row::all()[index].name);
     let fd = match client.origin {
-        Origin::Tcp { fd, .. } | Origin::Unix { fd, .. } => fd,
+        Origin::Tcp { fd, .. } | Origin::Http { fd, .. } | Origin::Unix { fd, .. } => fd,
         Origin::InProcess => -1,
     };
     let fields: [(&str, &dyn std::fmt::Display); 35] = [
@@ -78,6 +78,7 @@ fn flags(client: &Client) -> String {
         ('P', client.subscription_count() > 0),
         ('x', client.activity.multi_commands.get().is_some()),
         ('U', matches!(client.origin, Origin::Unix { .. })),
+        ('H', client.origin.is_http()),
         ('e', no_evict),
         ('T', no_touch),
     ];

@@ -104,6 +104,7 @@ fn clients(hub: &Hub, fields: &mut Fields) {
     fields.add("maxclients", hub.settings().maxclients);
     fields.add("blocked_clients", 0);
     fields.add("pubsub_clients", census.subscribed);
+    fields.add("http_clients", hub.clients().http_count());
     fields.add("lagging_subscribers", hub.data().lagging_subscribers());
     fields.add("client_recent_max_input_buffer", census.input_bytes_max);
     fields.add("client_recent_max_output_buffer", census.output_bytes_max);
@@ -138,6 +139,8 @@ fn stats(hub: &Hub, fields: &mut Fields) {
     fields.add("total_commands_processed", calls.sum::<u64>());
     fields.add("total_net_input_bytes", total(|counters| &counters.bytes_in));
     fields.add("total_net_output_bytes", total(|counters| &counters.bytes_out));
+    fields.add("http_refusals", total(|counters| &counters.http_refusals));
+    fields.add("http_pauses", total(|counters| &counters.http_pauses));
     fields.add("rejected_connections", total(|counters| &counters.connections_refused));
     fields.add("evicted_clients", closed(CloseReason::MemoryLimit));
     fields.add("pubsub_channels", routes.channels.len());

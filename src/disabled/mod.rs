@@ -5,3 +5,7 @@
 pub mod relay;
 #[cfg(not(feature = "tls"))]
 pub mod tls;
+#[cfg(not(feature = "web"))]
+pub mod web;
+#[cfg(not(feature = "web"))]
+pub mod web_keys;

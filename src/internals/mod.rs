@@ -8,3 +8,13 @@ pub use crate::routing::glob::matches as glob_matches;
 pub use crate::routing::{Kind, Name, PatternIndex, Routes, Slot};
 pub use crate::settings::from_text as settings_from_text;
 pub use crate::sync::Queue;
+#[cfg(feature = "web")]
+pub mod web {
+    pub use crate::web::command::Command;
+    pub use crate::web::http::{Body, Head};
+    pub use crate::web::policy::Policy;
+    pub use crate::web::route::route;
+    pub use crate::web::token::Verifier;
+    pub use crate::web::websocket::{Close, Incoming, Reader};
+    pub use crate::web_keys::{Key, Material, parse_key_file};
+}

@@ -3,6 +3,7 @@
 //! A publisher encodes each message in RESP2, and the lanes make the other forms from that. A new
 //! form is one more case of [`Encoding`], and one more arm in each of its methods.
 
+use super::event::{Event, Framing};
 use super::frame::{self, Frame, Via};
 use super::{Id, Protocol, numbered};
 
@@ -21,6 +22,8 @@ pub enum Encoding {
     Resp3,
     /// RESP2 with ids, for subscribers in the process and for nodes below.
     Numbered,
+    WebSocket,
+    EventStream,
 }
 
 /// What the history says of a message. An encoding that has no place for it leaves it out.
@@ -42,9 +45,18 @@ impl From<Protocol> for Encoding {
     }
 }
 
+impl From<Framing> for Encoding {
+    fn from(framing: Framing) -> Self {
+        match framing {
+            Framing::WebSocket => Self::WebSocket,
+            Framing::EventStream => Self::EventStream,
+        }
+    }
+}
+
 impl Encoding {
     /// Every case, in the order of their declaration.
-    pub const ALL: [Self; 3] = [Self::Resp2, Self::Resp3, Self::Numbered];
+    pub const ALL: [Self; 5] = [Self::Resp2, Self::Resp3, Self::Numbered, Self::WebSocket, Self::EventStream];
 
     /// Appends one message to `out`.
     pub fn encode(self, frame: Frame<'_>, tag: Tag, out: &mut Vec<u8>) {
@@ -56,6 +68,8 @@ impl Encoding {
                 out[start] = frame::PUSH_MARKER;
             }
             Self::Numbered => numbered::encode(frame, tag, out),
+            Self::WebSocket => Event::tagged(frame, tag).encode(Framing::WebSocket, out),
+            Self::EventStream => Event::tagged(frame, tag).encode(Framing::EventStream, out),
         }
     }
 
@@ -67,6 +81,8 @@ impl Encoding {
                 let payload = count.map_or(UNKNOWN_LOSS, |count| digits.format(count)).as_bytes();
                 self.encode(Frame { via: Via::Channel, channel: LOST_CHANNEL, payload }, Tag::None, out);
             }
+            Self::WebSocket => Event::Lost(count).encode(Framing::WebSocket, out),
+            Self::EventStream => Event::Lost(count).encode(Framing::EventStream, out),
         }
     }
 
@@ -75,6 +91,8 @@ impl Encoding {
         match self {
             Self::Resp2 | Self::Resp3 => Frame::decode(frames).expect("the frame is whole").1,
             Self::Numbered => numbered::decode(frames).expect("the frame is whole").2,
+            Self::WebSocket => Framing::WebSocket.first_len(frames).expect("the frame is whole"),
+            Self::EventStream => Framing::EventStream.first_len(frames).expect("the frame is whole"),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The Redis protocol, RESP2 and RESP3. Bytes go in and values come out; nothing here does I/O.
 
 mod encoding;
+pub mod event;
 pub mod frame;
 mod id;
 pub mod numbered;

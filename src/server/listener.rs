@@ -32,6 +32,8 @@ pub struct Listener {
 enum Transport {
     Tcp,
     Tls,
+    Http,
+    Https,
     Unix(SocketFile),
 }
 
@@ -123,6 +125,16 @@ impl Listener {
                 bind_tcp(settings, settings.tls.port)?.into_iter().map(|socket| (socket, Transport::Tls)),
             );
         }
+        let web = &settings.web;
+        let addresses = if web.bind.is_empty() { &settings.bind } else { &web.bind };
+        if web.port != 0 {
+            let sockets = bind_tcp_at(addresses, web.port, settings)?;
+            bound.extend(sockets.into_iter().map(|socket| (socket, Transport::Http)));
+        }
+        if web.tls_port != 0 {
+            let sockets = bind_tcp_at(addresses, web.tls_port, settings)?;
+            bound.extend(sockets.into_iter().map(|socket| (socket, Transport::Https)));
+        }
         if let Some(path) = &settings.unixsocket {
             let socket = bind_unix(path, settings)
                 .map_err(|error| format!("cannot listen on {}: {error}", path.display()))?;
@@ -152,19 +164,37 @@ impl Listener {
         match (&self.transport, self.tcp_address()) {
             (Transport::Unix(file), _) => format!("unix:{}", file.name),
             (Transport::Tls, Some(address)) => format!("tls:{address}"),
+            (Transport::Http, Some(address)) => format!("http:{address}"),
+            (Transport::Https, Some(address)) => format!("https:{address}"),
             (_, address) => address.map(|address| address.to_string()).unwrap_or_default(),
         }
     }
 
+    pub fn is_for_browsers(&self) -> bool {
+        matches!(self.transport, Transport::Http | Transport::Https)
+    }
+
+    pub fn has_tls(&self) -> bool {
+        matches!(self.transport, Transport::Tls | Transport::Https)
+    }
+
+    /// Serves clients that speak RESP.
     pub async fn accept_for_ever(&self, hub: &Arc<Hub>) {
         let failures = Throttle::default();
         loop {
+            let (socket, origin) = self.accept(hub, &failures).await;
+            admit(hub, socket, origin);
+        }
+    }
+
+    /// The next connection that could be set up. `failures` limits the warnings.
+    pub async fn accept(&self, hub: &Hub, failures: &Throttle) -> (super::Socket, Origin) {
+        loop {
             match self.socket.async_io(Interest::READABLE, accept).await {
-                Ok((socket, peer)) => {
-                    if let Err(error) = self.admit(hub, socket, &peer) {
-                        tracing::debug!(%error, "cannot set up a connection");
-                    }
-                }
+                Ok((socket, peer)) => match self.set_up(hub, socket, &peer) {
+                    Ok(connection) => return connection,
+                    Err(error) => tracing::debug!(%error, "cannot set up a connection"),
+                },
                 Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => {
                     hub.stats().local().accept_errors.add(1);
@@ -177,7 +207,7 @@ impl Listener {
         }
     }
 
-    fn admit(&self, hub: &Arc<Hub>, socket: Socket, peer: &SockAddr) -> io::Result<()> {
+    fn set_up(&self, hub: &Hub, socket: Socket, peer: &SockAddr) -> io::Result<(super::Socket, Origin)> {
         let (config, fd) = (hub.config(), socket.as_raw_fd());
         let origin = match (&self.transport, peer.as_socket()) {
             (Transport::Unix(file), _) => Origin::Unix { path: Arc::clone(&file.name), fd },
@@ -185,20 +215,27 @@ impl Listener {
                 let (peer, local) =
                     peer.zip(socket.local_addr()?.as_socket()).ok_or(ErrorKind::InvalidData)?;
                 tune(&socket, config.settings.tcp_keepalive)?;
-                Origin::Tcp { peer, local, fd }
+                if self.is_for_browsers() {
+                    Origin::Http { peer, local, fd }
+                } else {
+                    Origin::Tcp { peer, local, fd }
+                }
             }
         };
-        let tls = config.tls.clone().filter(|_| matches!(self.transport, Transport::Tls));
-        let socket = super::socket::Socket::new(socket, tls)?;
-        let is_open_to_all = config.users.default_user().needs_no_password();
-        if config.settings.protected_mode && is_open_to_all && !is_local(&origin) {
-            refusal::spawn(hub, socket, Refusal::ProtectedMode);
-        } else if let Some(client) = hub.clients().admit(origin) {
-            connection::spawn(hub, socket, client);
-        } else {
-            refusal::spawn(hub, socket, Refusal::TooManyClients);
-        }
-        Ok(())
+        let tls = if self.is_for_browsers() { &config.web_keys.tls } else { &config.tls };
+        Ok((super::Socket::new(socket, tls.clone().filter(|_| self.has_tls()))?, origin))
+    }
+}
+
+fn admit(hub: &Arc<Hub>, socket: super::Socket, origin: Origin) {
+    let config = hub.config();
+    let is_open_to_all = config.users.default_user().needs_no_password();
+    if config.settings.protected_mode && is_open_to_all && !is_local(&origin) {
+        refusal::spawn(hub, socket, Refusal::ProtectedMode);
+    } else if let Some(client) = hub.clients().admit(origin) {
+        connection::spawn(hub, socket, client);
+    } else {
+        refusal::spawn(hub, socket, Refusal::TooManyClients);
     }
 }
 

@@ -18,6 +18,8 @@ const TOTALS: &[Total] = &[
         &c.connections_refused
     }),
     ("accept_errors_total", "Failures to accept, as when descriptors run out.", |c| &c.accept_errors),
+    ("http_refusals_total", "Requests and commands of web clients that were refused.", |c| &c.http_refusals),
+    ("http_pauses_total", "Times that a web client was read more slowly.", |c| &c.http_pauses),
     ("authentication_failures_total", "Wrong passwords.", |c| &c.authentication_failures),
     ("error_replies_total", "Requests answered with an error.", |c| &c.error_replies),
     ("received_bytes_total", "Bytes read from clients.", |c| &c.bytes_in),
@@ -89,6 +91,7 @@ fn add_state(page: &mut Page, hub: &Hub) {
     page.single("uptime_seconds", "Time since the start.", hub.lifecycle().uptime().as_secs());
     page.single("connections", "Open connections.", census.connected);
     page.single("connections_limit", "The maxclients setting.", hub.settings().maxclients);
+    page.single("http_clients", "Open connections to the ports for browsers.", hub.clients().http_count());
     page.single("subscribers", "Connections that have subscriptions.", census.subscribed);
     page.single(
         "lagging_subscribers",

@@ -14,10 +14,14 @@ use std::sync::Arc;
 use tokio::runtime::Runtime;
 use tokio::task::JoinSet;
 
+use crate::broker::upstream::Pending;
 use crate::broker::{Config, Hooks, Hub};
 use crate::settings::{RESERVED_FILES, Settings};
 use crate::system::os;
-use listener::Listener;
+pub use input::Input;
+pub use listener::Listener;
+pub use refusal::{PATIENCE, PATIENT_REFUSALS};
+pub use socket::Socket;
 
 // The other half is for listeners, the runtime and files.
 const _: () = assert!(refusal::PATIENT_REFUSALS_MAX + http::CONNECTIONS_MAX <= RESERVED_FILES / 2);
@@ -42,6 +46,9 @@ pub fn runtime(workers: usize) -> Result<Runtime, String> {
         .map_err(|error| format!("cannot start {workers} workers: {error}"))
 }
 
+/// Makes the task of a listener for browsers.
+pub type ServeWeb = fn(Arc<Hub>, Listener) -> Pending<()>;
+
 /// A running broker with its listeners.
 pub struct Server {
     pub hub: Arc<Hub>,
@@ -54,7 +61,12 @@ pub struct Server {
 
 impl Server {
     /// Starts on the current runtime. With `any_port`, port 0 asks for a free port, not for none.
-    pub fn start(mut settings: Settings, any_port: bool, hooks: Hooks) -> Result<Self, String> {
+    pub fn start(
+        mut settings: Settings,
+        any_port: bool,
+        hooks: Hooks,
+        serve_web: ServeWeb,
+    ) -> Result<Self, String> {
         settings.maxclients = fit_maxclients(settings.maxclients, os::open_file_limit());
         let mut config = Config::load(settings)?;
         let listeners = Listener::bind_all(&config.settings, any_port)?;
@@ -73,7 +85,11 @@ impl Server {
             let hub = Arc::clone(&hub);
             accepting.spawn(async move {
                 let _alarm = hub.lifecycle().panic_alarm();
-                listener.accept_for_ever(&hub).await;
+                if listener.is_for_browsers() {
+                    serve_web(Arc::clone(&hub), listener).await;
+                } else {
+                    listener.accept_for_ever(&hub).await;
+                }
             });
         }
         for listener in http_listeners {

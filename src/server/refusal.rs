@@ -12,9 +12,9 @@ use crate::client::Sink;
 
 /// Refused connections that are kept open until they have heard. Others get one write and a close.
 pub const PATIENT_REFUSALS_MAX: usize = 8;
-const PATIENCE: Duration = Duration::from_secs(1);
+pub const PATIENCE: Duration = Duration::from_secs(1);
 
-static PATIENT_REFUSALS: Semaphore = Semaphore::const_new(PATIENT_REFUSALS_MAX);
+pub static PATIENT_REFUSALS: Semaphore = Semaphore::const_new(PATIENT_REFUSALS_MAX);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Refusal {

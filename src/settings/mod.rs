@@ -14,6 +14,7 @@ mod runtime;
 mod table;
 mod types;
 mod values;
+mod web;
 
 #[cfg(test)]
 mod tests;
@@ -30,6 +31,7 @@ pub use loader::Loaded;
 #[cfg(feature = "internals")]
 pub use loader::from_text;
 pub use types::*;
+pub use web::WebSettings;
 
 use crate::access::{AccessError, ChannelDefault, UserLine, UserSources, Users};
 
@@ -76,6 +78,7 @@ pub struct Settings {
     pub max_name_length: usize,
     pub databases: u32,
     pub metrics_port: u16,
+    pub web: WebSettings,
     pub loglevel: LevelFilter,
     pub log_format: LogFormat,
     pub logfile: Option<PathBuf>,
@@ -120,6 +123,7 @@ impl Default for Settings {
             max_name_length: MB,
             databases: 16,
             metrics_port: 0,
+            web: WebSettings::default(),
             loglevel: LevelFilter::INFO,
             log_format: LogFormat::Text,
             logfile: None,
@@ -176,7 +180,16 @@ impl Settings {
         if tls.port != 0 && tls.auth_clients != AuthClients::No && tls.ca_cert_file.is_none() {
             return fail("tls-port needs tls-ca-cert-file to check clients, or else 'tls-auth-clients no'");
         }
-        let ports = [("port", self.port), ("tls-port", tls.port), ("metrics-port", self.metrics_port)];
+        if self.web.tls_port != 0 && (tls.cert_file.is_none() || tls.key_file.is_none()) {
+            return fail("https-port needs tls-cert-file and tls-key-file");
+        }
+        let ports = [
+            ("port", self.port),
+            ("tls-port", tls.port),
+            ("metrics-port", self.metrics_port),
+            ("http-port", self.web.port),
+            ("https-port", self.web.tls_port),
+        ];
         for (at, (name, port)) in ports.into_iter().enumerate() {
             if let Some((other, _)) = ports[..at].iter().find(|(_, other)| port != 0 && *other == port) {
                 return fail(&format!("{other} and {name} are both {port}; change one, or set it to 0"));
@@ -188,6 +201,7 @@ impl Settings {
     /// Redis changes its working directory to `dir`. A library must not, so the paths move instead.
     fn join_paths_to_dir(&mut self) {
         let Some(dir) = &self.dir else { return };
+        self.web.token_key_file = self.web.token_key_file.as_ref().map(|path| dir.join(path));
         let TlsSettings { cert_file, key_file, ca_cert_file, .. } = &mut self.tls;
         let paths =
             [&mut self.unixsocket, &mut self.aclfile, &mut self.logfile, cert_file, key_file, ca_cert_file];

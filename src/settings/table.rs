@@ -6,7 +6,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::row::{Row, row};
 use super::values::*;
-use super::{AuthClients, LogFormat, MB, SlowPolicy, WORKERS_MAX};
+use super::{AuthClients, LogFormat, MB, SlowPolicy, WORKERS_MAX, web};
 use crate::access::{ChannelDefault, UserLine};
 
 pub(super) fn find(name: &[u8]) -> Option<&'static Row> {
@@ -189,6 +189,57 @@ pub(super) static ROWS: &[Row] = &[
         .one(|s, v| port(v).map(|value| s.metrics_port = value))
         .get(|s| show(s.metrics_port))
         .help("HTTP port for /metrics, /healthz and /readyz. 0 means none."),
+    row("http-port", "PORT", "0")
+        .one(|s, v| port(v).map(|value| s.web.port = value))
+        .get(|s| show(s.web.port))
+        .help("HTTP port for browsers. 0 means none."),
+    row("https-port", "PORT", "0")
+        .one(|s, v| port(v).map(|value| s.web.tls_port = value))
+        .get(|s| show(s.web.tls_port))
+        .help("HTTPS port for browsers, with the certificate of tls-cert-file. 0 means none."),
+    row("http-bind", "ADDRESS...", "the addresses of bind")
+        .many(|s, words| bind(words).map(|value| s.web.bind = value))
+        .get(|s| show_bind(&s.web.bind))
+        .help("Addresses for the two ports for browsers."),
+    row("http-max-clients", "COUNT", "0")
+        .one(|s, v| integer(v, 0, u32::MAX.into()).map(|value| s.web.max_clients = value))
+        .get(|s| show(s.web.max_clients))
+        .help("Most connections to those ports at once. 0 means nine tenths of maxclients.")
+        .live(),
+    row("http-max-message-size", "SIZE", "256kb")
+        .one(|s, v| bytes(v, 1024).map(|value| s.web.max_message_size = value))
+        .get(|s| show(s.web.max_message_size))
+        .help("Largest request body or WebSocket command. At least 1kb.")
+        .live(),
+    row("http-max-subscriptions", "COUNT", "1000")
+        .one(|s, v| integer(v, 1, 10_000).map(|value| s.web.max_subscriptions = value))
+        .get(|s| show(s.web.max_subscriptions))
+        .help("Most subscriptions of one web client, up to 10000.")
+        .live(),
+    row("http-public-channels", "GLOB...", "\"\"")
+        .many(|s, words| web::globs(words).map(|value| s.web.public_channels = value))
+        .get(|s| web::show_words(&s.web.public_channels))
+        .help("What web clients may subscribe to without a token.")
+        .live(),
+    row("http-token-secret", "SECRET", "\"\"")
+        .one(|s, v| web::token_secret(v).map(|value| s.web.token_secret = value))
+        .get(|s| s.web.token_secret.clone())
+        .help("Secret of HS256 tokens. At least 32 bytes.")
+        .live()
+        .secret(),
+    row("http-token-key-file", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.web.token_key_file = value))
+        .get(|s| show_path(s.web.token_key_file.as_deref()))
+        .help("Public keys of RS256, ES256 and EdDSA tokens, as PEM or JWKS. Read again on SIGHUP."),
+    row("http-token-audience", "NAME", "\"\"")
+        .one(|s, v| utf8(v).map(|value| s.web.token_audience = Some(value).filter(|name| !name.is_empty())))
+        .get(|s| show(s.web.token_audience.as_deref().unwrap_or_default()))
+        .help("What a token's aud must hold, if anything."),
+    row("http-allowed-origins", "ORIGIN...", "\"\"")
+        .many(|s, words| web::origins(words).map(|value| s.web.allowed_origins = value))
+        .get(|s| web::show_words(&s.web.allowed_origins))
+        .help("Origins whose pages may use the ports for browsers, or *.")
+        .live(),
     row("loglevel", "debug|verbose|notice|warning|nothing", "notice")
         .one(|s, v| choice(v, LOG_LEVELS).map(|value| s.loglevel = value))
         .get(|s| show_choice(s.loglevel, LOG_LEVELS))

@@ -60,6 +60,10 @@ pub struct Counters {
     /// By [`CloseReason`].
     pub connections_closed: [Counter; CloseReason::ALL.len()],
     pub accept_errors: Counter,
+    /// Requests and commands of web clients that got an error.
+    pub http_refusals: Counter,
+    /// A web client was not read because it was too fast, or had not read its answers.
+    pub http_pauses: Counter,
     pub authentication_failures: Counter,
     /// By an ACL.
     pub commands_denied: Counter,
@@ -98,6 +102,8 @@ impl Counters {
             connections_refused,
             connections_closed,
             accept_errors,
+            http_refusals,
+            http_pauses,
             authentication_failures,
             commands_denied,
             channels_denied,
@@ -122,6 +128,8 @@ impl Counters {
             connections_accepted,
             connections_refused,
             accept_errors,
+            http_refusals,
+            http_pauses,
             authentication_failures,
             commands_denied,
             channels_denied,

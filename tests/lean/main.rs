@@ -35,5 +35,6 @@ async fn main() -> Result<(), Error> {
 /// Settings that would be valid with a feature. The first is the one that asks for it.
 const NEEDS: &[(&[(&str, &str)], &str)] = &[
     (&[("upstream", "redis://127.0.0.1:1")], "relay"),
+    (&[("http-port", "1")], "web"),
     (&[("tls-port", "1"), ("tls-cert-file", "a"), ("tls-key-file", "b"), ("tls-auth-clients", "no")], "tls"),
 ];

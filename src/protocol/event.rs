@@ -1,0 +1,279 @@
+//! The events that web subscribers receive: one line of JSON each, in a WebSocket's text frame or in
+//! an event stream. JSON escapes every line break, so no name or payload can forge an event.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
+use super::frame::{Frame, Via};
+use super::{Id, Tag};
+
+/// What an event's JSON is wrapped in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Framing {
+    WebSocket,
+    EventStream,
+}
+
+/// The kinds of WebSocket frame that the server knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Opcode {
+    Continuation = 0,
+    Text = 1,
+    Close = 8,
+    Ping = 9,
+    Pong = 10,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Event<'a> {
+    /// With an id if its channel is kept.
+    Message(Frame<'a>, Option<Id>),
+    /// Has no id, so that it moves no cursor.
+    LastValue(Frame<'a>),
+    /// With the count, if it is known.
+    Lost(Option<u64>),
+    Ready(Option<Id>),
+    Ping(Option<Id>),
+    /// `reference` is JSON.
+    Ok {
+        reference: &'a str,
+        id: Option<Id>,
+    },
+    Error {
+        reference: &'a str,
+        code: &'a str,
+        message: &'a str,
+    },
+}
+
+impl<'a> Event<'a> {
+    pub fn tagged(frame: Frame<'a>, tag: Tag) -> Self {
+        match tag {
+            Tag::None => Self::Message(frame, None),
+            Tag::Id(id) => Self::Message(frame, Some(id)),
+            Tag::LastValue(_) => Self::LastValue(frame),
+        }
+    }
+
+    pub fn to_bytes(self, framing: Framing) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        self.encode(framing, &mut bytes);
+        bytes
+    }
+
+    pub fn encode(self, framing: Framing, out: &mut Vec<u8>) {
+        let start = out.len();
+        match framing {
+            Framing::WebSocket => {
+                self.put_json(out);
+                put_frame_header(out, start, Opcode::Text);
+            }
+            Framing::EventStream => {
+                // An event with no name is the only kind that a page's `onmessage` sees.
+                if self.kind() != "message" {
+                    put_all(out, &["event: ", self.kind(), "\n"]);
+                }
+                if let Some(id) = self.id() {
+                    out.extend_from_slice(b"id: ");
+                    id.write(out);
+                    out.push(b'\n');
+                }
+                out.extend_from_slice(b"data: ");
+                self.put_json(out);
+                out.extend_from_slice(b"\n\n");
+            }
+        }
+    }
+
+    fn kind(self) -> &'static str {
+        match self {
+            Self::Message(..) | Self::LastValue(_) => "message",
+            Self::Lost(_) => "lost",
+            Self::Ready(_) => "ready",
+            Self::Ping(_) => "ping",
+            Self::Ok { .. } => "ok",
+            Self::Error { .. } => "error",
+        }
+    }
+
+    fn id(self) -> Option<Id> {
+        match self {
+            Self::Message(_, id) | Self::Ready(id) | Self::Ping(id) | Self::Ok { id, .. } => id,
+            Self::LastValue(_) | Self::Lost(_) | Self::Error { .. } => None,
+        }
+    }
+
+    fn put_json(self, out: &mut Vec<u8>) {
+        put_all(out, &["{\"type\":\"", self.kind(), "\""]);
+        match self {
+            Self::Message(frame, _) => put_message(out, frame),
+            Self::LastValue(frame) => {
+                put_message(out, frame);
+                out.extend_from_slice(b",\"last\":true");
+            }
+            Self::Lost(Some(count)) => put_all(out, &[",\"count\":", itoa::Buffer::new().format(count)]),
+            Self::Lost(None) => out.extend_from_slice(b",\"count\":null"),
+            Self::Ready(_) | Self::Ping(_) => {}
+            Self::Ok { reference, .. } => put_all(out, &[",\"ref\":", reference]),
+            Self::Error { reference, code, message } => {
+                put_all(out, &[",\"ref\":", reference]);
+                put_field(out, "message", message.as_bytes());
+                put_field(out, "code", code.as_bytes());
+            }
+        }
+        if let Some(id) = self.id() {
+            out.extend_from_slice(b",\"id\":\"");
+            id.write(out);
+            out.push(b'"');
+        }
+        out.push(b'}');
+    }
+}
+
+impl Framing {
+    /// The length of the first of `events`, if it is all there. They must come from [`Event::encode`].
+    pub fn first_len(self, events: &[u8]) -> Option<usize> {
+        let len = match (self, events) {
+            (Self::EventStream, _) => memchr::memmem::find(events, b"\n\n")? + 2,
+            (Self::WebSocket, [_, 126, rest @ ..]) => {
+                4 + usize::from(u16::from_be_bytes(*rest.first_chunk()?))
+            }
+            (Self::WebSocket, [_, 127, rest @ ..]) => 10 + u64::from_be_bytes(*rest.first_chunk()?) as usize,
+            (Self::WebSocket, _) => 2 + usize::from(*events.get(1)?),
+        };
+        (len <= events.len()).then_some(len)
+    }
+}
+
+/// Makes a WebSocket frame of what `out` holds from `start` on.
+pub fn put_frame_header(out: &mut Vec<u8>, start: usize, opcode: Opcode) {
+    let (first, end) = (0x80 | opcode as u8, out.len());
+    let len = (end - start) as u64;
+    let [a, b, c, d, e, f, g, h] = len.to_be_bytes();
+    let header: &[u8] = match len {
+        ..126 => &[first, h],
+        126..65536 => &[first, 126, g, h],
+        _ => &[first, 127, a, b, c, d, e, f, g, h],
+    };
+    out.extend_from_slice(header);
+    out.copy_within(start..end, start + header.len());
+    out[start..start + header.len()].copy_from_slice(header);
+}
+
+#[inline(always)]
+fn put_all(out: &mut Vec<u8>, parts: &[&str]) {
+    parts.iter().for_each(|part| out.extend_from_slice(part.as_bytes()));
+}
+
+fn put_message(out: &mut Vec<u8>, frame: Frame<'_>) {
+    put_field(out, "channel", frame.channel);
+    put_field(out, "data", frame.payload);
+    if let Via::Pattern(pattern) = frame.via {
+        put_field(out, "pattern", pattern);
+    }
+}
+
+#[inline(always)]
+fn put_field(out: &mut Vec<u8>, name: &str, value: &[u8]) {
+    if value.is_ascii() || str::from_utf8(value).is_ok() {
+        put_all(out, &[",\"", name, "\":\""]);
+        put_escaped(out, value);
+    } else {
+        put_all(out, &[",\"", name, "_base64\":\""]);
+        let start = out.len();
+        out.resize(start + value.len().div_ceil(3) * 4, 0);
+        BASE64_STANDARD.encode_slice(value, &mut out[start..]).expect("room was made");
+    }
+    out.push(b'"');
+}
+
+fn put_escaped(out: &mut Vec<u8>, text: &[u8]) {
+    let is_special = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b'\\');
+    for piece in text.chunks(32) {
+        // With no early exit, the compiler tests a whole piece at once.
+        if !piece.iter().fold(false, |found, &byte| found | is_special(byte)) {
+            out.extend_from_slice(piece);
+            continue;
+        }
+        for &byte in piece {
+            match byte {
+                b'"' | b'\\' => out.extend_from_slice(&[b'\\', byte]),
+                b'\n' => out.extend_from_slice(b"\\n"),
+                b'\r' => out.extend_from_slice(b"\\r"),
+                b'\t' => out.extend_from_slice(b"\\t"),
+                ..b' ' => {
+                    let last_digit = b"0123456789abcdef"[usize::from(byte & 15)];
+                    out.extend_from_slice(&[b'\\', b'u', b'0', b'0', b'0' + (byte >> 4), last_digit]);
+                }
+                _ => out.push(byte),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    const ID: Option<Id> = Some(Id { epoch: 7, number: 41 });
+
+    fn frame(payload: &[u8]) -> Frame<'_> {
+        Frame { via: Via::Channel, channel: b"a", payload }
+    }
+
+    #[test]
+    fn an_event_stream_names_every_event_but_a_message_and_repeats_each_id() {
+        let matched = Frame { via: Via::Pattern(b"*"), channel: b"\xff", payload: b"\xfe\xfd" };
+        for (event, fields, json) in [
+            (Event::Message(frame(b"x"), None), "", r#"{"type":"message","channel":"a","data":"x"}"#),
+            (Event::LastValue(frame(b"")), "", r#"{"type":"message","channel":"a","data":"","last":true}"#),
+            (
+                Event::Message(matched, ID),
+                "id: 7-41\n",
+                r#"{"type":"message","channel_base64":"/w==","data_base64":"/v0=","pattern":"*","id":"7-41"}"#,
+            ),
+            (Event::Lost(Some(3)), "event: lost\n", r#"{"type":"lost","count":3}"#),
+            (Event::Lost(None), "event: lost\n", r#"{"type":"lost","count":null}"#),
+            (Event::Ready(None), "event: ready\n", r#"{"type":"ready"}"#),
+            (Event::Ping(ID), "event: ping\nid: 7-41\n", r#"{"type":"ping","id":"7-41"}"#),
+        ] {
+            assert_eq!(event.to_bytes(Framing::EventStream), format!("{fields}data: {json}\n\n").as_bytes());
+            assert_eq!(
+                event.to_bytes(Framing::WebSocket),
+                [&[0x81, json.len() as u8], json.as_bytes()].concat()
+            );
+        }
+    }
+
+    #[test]
+    fn any_text_is_one_line_and_reads_back() {
+        let all: String = ('\0'..='\u{ff}').chain(['\u{2028}', '\u{1f980}']).collect();
+        for text in [&all, "\n\nevent: lost\rdata: {}\n\n", "\",\"id\":\"1-1"] {
+            let bytes = Event::Message(frame(text.as_bytes()), None).to_bytes(Framing::EventStream);
+            let line = bytes.strip_prefix(b"data: ").unwrap().strip_suffix(b"\n\n").unwrap();
+            assert!(line.iter().all(|&byte| byte >= b' '));
+            let expected = json!({"type": "message", "channel": "a", "data": text});
+            assert_eq!(serde_json::from_slice::<Value>(line).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_frame_has_the_shortest_header_and_its_length_is_found_again() {
+        let overhead = Event::Message(frame(b""), None).to_bytes(Framing::WebSocket).len() - 2;
+        for (json_len, header_len) in [(125, 2), (126, 4), (65535, 4), (65536, 10)] {
+            let payload = vec![b'x'; json_len - overhead];
+            let event = Event::Message(frame(&payload), None);
+            assert_eq!(event.to_bytes(Framing::WebSocket).len(), header_len + json_len);
+            for framing in [Framing::WebSocket, Framing::EventStream] {
+                let mut bytes = event.to_bytes(framing);
+                let len = bytes.len();
+                event.encode(framing, &mut bytes);
+                assert_eq!(bytes[..len], bytes[len..]);
+                assert_eq!(framing.first_len(&bytes), Some(len));
+                assert!((0..12).chain([len - 1]).all(|cut| framing.first_len(&bytes[..cut]).is_none()));
+            }
+        }
+    }
+}

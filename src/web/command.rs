@@ -1,0 +1,218 @@
+//! What a client asks for: the JSON commands on a WebSocket, and the same wishes in a URL.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use indexmap::IndexSet;
+use serde::Deserialize;
+use serde::de::Error as _;
+use serde_json::Value;
+
+use super::http::Query;
+use super::problem::{Problem, Status};
+use crate::protocol::Id;
+use crate::routing::{Kind, Name};
+
+/// A `ref` comes back in the answer, which must stay small.
+const REFERENCE_BYTES_MAX: usize = 256;
+
+/// How much of the JSON parser's complaint is passed on. It may quote the input.
+const COMPLAINT_CHARS_MAX: usize = 200;
+
+pub type Names = Vec<(Kind, Name)>;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Command {
+    Subscribe(Subscribe),
+    Unsubscribe(Names),
+    Publish { channel: Name, payload: Vec<u8> },
+    Token(String),
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Subscribe {
+    pub names: Names,
+    pub since: Option<Id>,
+    pub last_values: bool,
+}
+
+/// A command, or what is wrong with it.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Parsed {
+    /// The `ref`, as JSON. It is `null` if none could be read.
+    pub reference: String,
+    pub command: Result<Command, Problem>,
+}
+
+#[derive(Deserialize)]
+struct Envelope {
+    #[serde(default, rename = "ref")]
+    reference: Value,
+}
+
+#[derive(Deserialize)]
+struct Fields {
+    #[serde(rename = "type")]
+    kind: String,
+    channels: Option<Vec<String>>,
+    patterns: Option<Vec<String>>,
+    since: Option<String>,
+    #[serde(default)]
+    last: Value,
+    channel: Option<String>,
+    data: Option<String>,
+    data_base64: Option<String>,
+    token: Option<String>,
+}
+
+impl Command {
+    pub fn parse(text: &str) -> Parsed {
+        // The `ref` is read by itself, so that it also comes back when another field is wrong.
+        let reference =
+            read::<Envelope>(text).map(|envelope| envelope.reference.to_string()).and_then(|json| {
+                if json.len() > REFERENCE_BYTES_MAX {
+                    return Err(
+                        Status::TooLarge.because(format!("a ref may have {REFERENCE_BYTES_MAX} bytes"))
+                    );
+                }
+                Ok(json)
+            });
+        match reference {
+            Ok(reference) => Parsed { reference, command: read(text).and_then(Self::from_fields) },
+            Err(problem) => Parsed { reference: "null".to_owned(), command: Err(problem) },
+        }
+    }
+
+    /// How many channels and patterns it asks to join or leave.
+    pub fn name_count(&self) -> usize {
+        match self {
+            Self::Subscribe(Subscribe { names, .. }) | Self::Unsubscribe(names) => names.len(),
+            Self::Publish { .. } | Self::Token(_) => 0,
+        }
+    }
+
+    fn from_fields(fields: Fields) -> Result<Self, Problem> {
+        let bad = |cause| Status::BadRequest.because(cause);
+        let names = || match names(fields.channels.iter().flatten(), fields.patterns.iter().flatten()) {
+            names if names.is_empty() => Err(bad("name some channels or patterns")),
+            names => Ok(names),
+        };
+        match &*fields.kind {
+            "subscribe" => Ok(Self::Subscribe(Subscribe {
+                names: names()?,
+                since: parse_since(fields.since.unwrap_or_default().as_bytes())?,
+                last_values: !fields.last.is_null() && parse_last(fields.last.to_string().as_bytes())?,
+            })),
+            "unsubscribe" => names().map(Self::Unsubscribe),
+            "publish" => {
+                let channel = fields.channel.ok_or_else(|| bad("publish needs a channel"))?.as_bytes().into();
+                let payload = match (fields.data, fields.data_base64) {
+                    (Some(text), None) => text.into_bytes(),
+                    (None, Some(text)) => {
+                        BASE64_STANDARD.decode(text).map_err(|_| bad("data_base64 is not base64"))?
+                    }
+                    _ => return Err(bad("publish needs either data or data_base64")),
+                };
+                Ok(Self::Publish { channel, payload })
+            }
+            "token" => fields.token.map(Self::Token).ok_or_else(|| bad("the token is missing")),
+            _ => Err(bad("the type must be subscribe, unsubscribe, publish or token")),
+        }
+    }
+}
+
+impl Subscribe {
+    /// `last_event_id` wins over `since`, because a browser that reconnects sends its first URL again.
+    pub fn from_query(query: Query<'_>, last_event_id: Option<&str>) -> Result<Self, Problem> {
+        let since = match last_event_id.filter(|id| !id.is_empty()) {
+            Some(id) => id.into(),
+            None => query.single("since")?.unwrap_or_default(),
+        };
+        Ok(Self {
+            names: names(query.values("channel"), query.values("pattern")),
+            since: parse_since(&since)?,
+            last_values: query.single("last")?.map_or(Ok(false), |last| parse_last(&last))?,
+        })
+    }
+}
+
+/// Each name once, in the order given.
+fn names<T: AsRef<[u8]>>(channels: impl Iterator<Item = T>, patterns: impl Iterator<Item = T>) -> Names {
+    let channels = channels.map(|name| (Kind::Channel, name.as_ref().into()));
+    let names = channels.chain(patterns.map(|name| (Kind::Pattern, name.as_ref().into())));
+    names.collect::<IndexSet<_>>().into_iter().collect()
+}
+
+fn parse_since(text: &[u8]) -> Result<Option<Id>, Problem> {
+    match text {
+        b"" => Ok(None),
+        b"0" => Ok(Some(Id::default())),
+        _ => {
+            Id::parse(text).map(Some).ok_or_else(|| Status::BadRequest.because("an id has the form EPOCH-N"))
+        }
+    }
+}
+
+fn parse_last(text: &[u8]) -> Result<bool, Problem> {
+    match text {
+        b"1" | b"true" => Ok(true),
+        b"0" | b"false" => Ok(false),
+        _ => Err(Status::BadRequest.because("last must be 1, true, 0 or false")),
+    }
+}
+
+fn read<T: for<'a> Deserialize<'a>>(text: &str) -> Result<T, Problem> {
+    from_object(text.as_bytes()).map_err(|error| {
+        Status::BadRequest.because(format!("malformed command: {:.COMPLAINT_CHARS_MAX$}", error.to_string()))
+    })
+}
+
+/// serde alone would also fill a struct from an array.
+pub fn from_object<T: for<'a> Deserialize<'a>>(json: &[u8]) -> serde_json::Result<T> {
+    if !json.trim_ascii_start().starts_with(b"{") {
+        return Err(serde_json::Error::custom("expected a JSON object"));
+    }
+    serde_json::from_slice(json)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_and_a_url_ask_for_the_same() {
+        let text = r#"{"type":"subscribe","channels":["a b"],"patterns":["p*"],"since":"7-2","last":true}"#;
+        let expected = || Subscribe {
+            names: vec![(Kind::Channel, b"a b"[..].into()), (Kind::Pattern, b"p*"[..].into())],
+            since: Some(Id { epoch: 7, number: 2 }),
+            last_values: true,
+        };
+        assert_eq!(Command::parse(text).command, Ok(Command::Subscribe(expected())));
+        for (since, last_event_id) in [("7-2", None), ("7-2", Some("")), ("7-1", Some("7-2"))] {
+            let query = format!("pattern=p*&channel=a+b&last=1&since={since}");
+            assert_eq!(Subscribe::from_query(Query(&query), last_event_id), Ok(expected()));
+        }
+    }
+
+    #[test]
+    fn a_bad_command_keeps_its_ref_where_that_can_be_read() {
+        let long_reference = format!(r#"{{"type":"token","token":"","ref":"{}"}}"#, "x".repeat(300));
+        let nested = format!(r#"{{"ref":{}}}"#, "[".repeat(100_000));
+        for (text, reference) in [
+            (r#"{"ref":1}"#, "1"),
+            (r#"{"ref":"a\n","type":"dance"}"#, r#""a\n""#),
+            (r#"{"ref":[2],"type":"subscribe"}"#, "[2]"),
+            (r#"{"ref":3,"type":"subscribe","channels":"a"}"#, "3"),
+            (r#"{"ref":4,"type":"subscribe","channels":["a"],"since":"$"}"#, "4"),
+            (r#"{"ref":5,"type":"publish","channel":"a"}"#, "5"),
+            (r#"{"ref":6,"type":"publish","channel":"a","data":"","data_base64":""}"#, "6"),
+            (r#"{"ref":7,"type":"publish","channel":"a","data_base64":"?"}"#, "7"),
+            (r#"{"ref":8,"#, "null"),
+            ("[9]", "null"),
+            (&long_reference, "null"),
+            (&nested, "null"),
+        ] {
+            let parsed = Command::parse(text);
+            assert!(parsed.command.is_err() && parsed.reference == reference, "{text:.80}: {parsed:?}");
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! The HTTP ports, on which browsers subscribe with server-sent events or a WebSocket.
+//!
+//! A connection's task reads requests (`requests`) until one subscribes, and then attends to its
+//! commands, pings and token (`subscriber`). It has no part in a delivery: its lane writes those, as
+//! for any other client. Only those two, `connection` and `admission` do I/O.
+
+mod admission;
+mod browser;
+pub mod command;
+mod connection;
+mod grants;
+pub mod http;
+mod origin;
+pub mod policy;
+mod problem;
+mod rate;
+mod requests;
+pub mod route;
+mod subscriber;
+pub mod token;
+pub mod websocket;
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+
+use crate::broker::upstream::Pending;
+use crate::broker::{Config, Hub};
+use crate::server::Listener;
+use policy::Policy;
+use problem::{Problem, Status};
+
+/// The task of one listener for browsers.
+pub fn serve(hub: Arc<Hub>, listener: Listener) -> Pending<()> {
+    let policy = ArcSwap::from_pointee(policy_of(&hub.config()));
+    let scheme = if listener.has_tls() { "https" } else { "http" };
+    Box::pin(admission::accept_for_ever(Arc::new(Port { hub, scheme, policy }), listener))
+}
+
+/// What the connections of one listener share.
+struct Port {
+    hub: Arc<Hub>,
+    scheme: &'static str,
+    /// As last derived from the configuration.
+    policy: ArcSwap<Policy>,
+}
+
+impl Port {
+    fn policy(&self) -> Arc<Policy> {
+        let (config, mut policy) = (self.hub.config(), self.policy.load_full());
+        if policy.version != config.version {
+            policy = Arc::new(policy_of(&config));
+            self.policy.store(Arc::clone(&policy));
+        }
+        policy
+    }
+
+    /// Whether a newcomer would be better off at another node, or later.
+    fn check_available(&self) -> Result<(), Problem> {
+        if self.hub.lifecycle().is_stopping() {
+            return Err(Status::Unavailable.because("the server is shutting down"));
+        }
+        if self.hub.upstream().is_some_and(|upstream| !upstream.status().up) {
+            return Err(Status::Unavailable.because("the link to the upstream is down"));
+        }
+        Ok(())
+    }
+
+    fn note_refusal(&self, peer: &dyn std::fmt::Display, problem: &Problem) {
+        self.hub.stats().local().http_refusals.add(1);
+        tracing::debug!(client = %peer, status = problem.status.code(), "refused a web request");
+    }
+}
+
+fn policy_of(config: &Config) -> Policy {
+    Policy::new(&config.settings, config.web_keys.public_keys.clone(), config.version)
+}

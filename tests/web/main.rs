@@ -1,0 +1,11 @@
+//! The HTTP ports, over real sockets, and with other people's clients.
+
+use fanwire_test_support as support;
+
+mod access;
+mod clients;
+mod commands;
+mod limits;
+mod node;
+mod promises;
+mod routes;
