@@ -4,7 +4,7 @@
 
 use std::sync::LazyLock;
 
-use ahash::AHashSet;
+use ahash::{AHashMap, AHashSet};
 
 /// Commands about keys, scripts and streams.
 const ABOUT_KEYS: &str = "\
@@ -34,7 +34,7 @@ const OTHERS: &str = "\
     acl acl|cat acl|deluser acl|dryrun acl|genpass acl|getuser acl|help acl|list acl|load acl|log acl|save \
     acl|setuser acl|users acl|whoami asking auth bgrewriteaof bgsave client client|caching client|capa \
     client|getname client|getredir client|help client|id client|import-source client|info client|kill \
-    client|list client|no-evict client|no-touch client|pause client|reply client|setinfo client|setname \
+    client|list client|maint_notifications client|no-evict client|no-touch client|pause client|reply client|setinfo client|setname \
     client|slow-subscriber-policy client|tracking client|trackinginfo client|unblock client|unpause \
     cluster cluster|addslots cluster|addslotsrange cluster|bumpepoch cluster|cancelslotmigrations \
     cluster|count-failure-reports cluster|countkeysinslot cluster|delslots cluster|delslotsrange \
@@ -53,8 +53,8 @@ const OTHERS: &str = "\
     memory|malloc-stats memory|purge memory|stats memory|usage module module|help module|list module|load \
     module|loadex module|unload monitor mpublish multi object|encoding object|freq object|help \
     object|idletime object|refcount pfselftest ping psubscribe psync publish pubsub pubsub|channels \
-    pubsub|help pubsub|numpat pubsub|numsub pubsub|shardchannels pubsub|shardnumsub punsubscribe quit \
-    readonly readwrite replconf replicaof reset role save script|debug script|exists script|flush \
+    pubsub|help pubsub|hotchannels pubsub|numpat pubsub|numsub pubsub|shardchannels pubsub|shardnumsub pubsub|subscribers punsubscribe quit \
+    readonly readwrite ready replconf replicaof reset role save script|debug script|exists script|flush \
     script|help script|kill script|load script|show select sentinel shutdown slaveof slowlog slowlog|get \
     slowlog|help slowlog|len slowlog|reset spublish ssubscribe subscribe sunsubscribe sync time trimslots \
     unsubscribe wait waitaof xgroup|create xgroup|createconsumer xgroup|delconsumer xgroup|destroy \
@@ -63,7 +63,7 @@ const OTHERS: &str = "\
 /// The commands of the modules that ship with Redis 8 start with these. All of them are about keys.
 const MODULE_PREFIXES: &[&str] = &["bf.", "cf.", "cms.", "ft.", "json.", "tdigest.", "topk.", "ts."];
 
-/// No command about keys has a longer name.
+/// No command, and no subcommand, has a longer name.
 const NAME_BYTES_MAX: usize = 32;
 
 /// Whether `name`, in any letter case, is one of Redis's commands about keys, scripts or streams.
@@ -81,8 +81,34 @@ pub fn is_key_command(name: &[u8]) -> bool {
     NAMES.contains(name.as_slice()) || MODULE_PREFIXES.iter().any(in_module)
 }
 
+/// What [`listed_name`] gives for a command that is not in these lists.
+pub const UNLISTED_COMMAND: &str = "other";
+
+/// The command or subcommand of a request, or its module. It is always a word from these lists, so a
+/// client cannot choose it.
+pub fn listed_name(args: &[&[u8]]) -> &'static str {
+    /// Each name, and whether it has subcommands.
+    static NAMES: LazyLock<AHashMap<&str, bool>> = LazyLock::new(|| {
+        ABOUT_KEYS.split(' ').chain(OTHERS.split(' ')).map(|name| (name, has_subcommands(name))).collect()
+    });
+    let lower =
+        |word: &[u8]| String::from_utf8_lossy(&word[..word.len().min(NAME_BYTES_MAX)]).to_ascii_lowercase();
+    let command = lower(args[0]);
+    let name = match (NAMES.get_key_value(command.as_str()), args.get(1)) {
+        (Some((_, true)), Some(word)) => {
+            NAMES.get_key_value(format!("{command}|{}", lower(word)).as_str()).map(|(&name, _)| name)
+        }
+        (Some((&name, _)), _) => Some(name),
+        (None, _) => MODULE_PREFIXES
+            .iter()
+            .find(|&prefix| command.starts_with(prefix))
+            .map(|prefix| prefix.trim_end_matches('.')),
+    };
+    name.unwrap_or(UNLISTED_COMMAND)
+}
+
 /// Whether a rule may name this lower-case `command` or `command|subcommand`.
-pub(super) fn is_known(name: &str) -> bool {
+pub fn is_known(name: &str) -> bool {
     is_key_command(name.as_bytes()) || OTHERS.split(' ').any(|known| known == name)
 }
 

@@ -19,7 +19,7 @@ const RULE_STEPS: usize = 100;
 #[derive(Clone, Copy)]
 pub struct Request<'a> {
     /// In lower case, as in `publish` or `client|list`.
-    pub command: &'a str,
+    pub command: &'static str,
     pub categories: Categories,
     pub first_argument: Option<&'a [u8]>,
     pub kind: Kind,

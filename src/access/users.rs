@@ -100,6 +100,11 @@ impl Users {
         &self.default
     }
 
+    /// Whether a client is let in without a password.
+    pub fn admit_anybody(&self) -> bool {
+        self.default.is_enabled() && self.default.needs_no_password()
+    }
+
     /// In the order of their names.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &Arc<User>> {
         self.by_name.values()
@@ -139,7 +144,16 @@ impl Users {
         self.with_user(User::clone(&self.default).with_only_password(password))
     }
 
-    fn with_user(&self, user: User) -> Self {
+    /// The names of the users that are new, gone or changed.
+    pub fn differences_from<'a>(&'a self, before: &'a Self) -> impl Iterator<Item = &'a [u8]> {
+        let is_same = |a: &Arc<User>, b: &Arc<User>| Arc::ptr_eq(a, b) || a.describe() == b.describe();
+        let changed =
+            self.iter().filter(move |user| !before.get(user.name()).is_some_and(|old| is_same(old, user)));
+        changed.chain(before.iter().filter(|user| self.get(user.name()).is_none())).map(|user| user.name())
+    }
+
+    /// Adds a user, or replaces the one of its name.
+    pub fn with_user(&self, user: User) -> Self {
         let mut users = self.clone();
         let user = Arc::new(user);
         if user.name() == DEFAULT_NAME {

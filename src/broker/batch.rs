@@ -7,6 +7,8 @@ use crate::budget::{Budget, Exhausted};
 use crate::log::{ENCODED_BYTES_MAX, Entry, Snapshot};
 use crate::protocol::frame::{Frame, Via};
 use crate::routing::{Kind, Routes, Slot, Subscribers, WARMED_LOOKUPS};
+use crate::stats::{Published, Stats};
+use crate::system::clock::Moment;
 
 /// Parsing a message, looking its channel up, and answering it.
 const MESSAGE_STEPS: usize = 40;
@@ -49,6 +51,8 @@ pub(super) type Lists<'r> = SmallVec<[(Via<'r>, &'r Subscribers); 4]>;
 
 /// A client's message, or one from the upstream.
 pub(super) trait Routable {
+    fn kind(&self) -> Kind;
+
     fn channel(&self) -> &[u8];
 
     fn payload(&self) -> &[u8];
@@ -65,6 +69,10 @@ pub(super) trait Routable {
 }
 
 impl Routable for Message<'_> {
+    fn kind(&self) -> Kind {
+        self.kind
+    }
+
     #[inline]
     fn channel(&self) -> &[u8] {
         self.channel
@@ -98,6 +106,18 @@ impl Routable for Message<'_> {
             .patterns
             .for_each_match(self.channel, budget, |pattern, list| lists.push((Via::Pattern(pattern), list)))
     }
+}
+
+/// Counts the first of `messages`, which were published and made these deliveries.
+#[inline]
+pub(super) fn count_published(stats: &Stats, now: Moment, messages: &[impl Routable], counts: &[usize]) {
+    let published = messages.iter().zip(counts).map(|(message, &deliveries)| Published {
+        kind: message.kind(),
+        channel: message.channel(),
+        payload_bytes: message.payload().len(),
+        deliveries,
+    });
+    stats.count_published(now, published, counts.iter().sum());
 }
 
 /// Leaves the lists of `messages[at]` in `lists`, which holds those of the message before it.

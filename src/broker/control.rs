@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 
-use super::batch::Routing;
+use super::batch::{Routing, count_published};
 use super::{
     Allowance, Batch, CONTROL_STEPS_MAX, Counts, Hub, Lack, Message, Output, Pace, Rejection, Stop,
     is_reserved,
@@ -265,8 +265,7 @@ impl Change<'_> {
             return Err(Rejection::TooLarge.into());
         }
         self.entry.take_messages(routed);
-        hub.stats.local().messages_published.add(counts.len());
-        hub.stats.local().deliveries.add(counts.iter().sum());
+        count_published(&hub.stats, self.entry.created, messages, &counts);
         Ok(counts)
     }
 

@@ -14,6 +14,7 @@ use crate::system::clock::Moment;
 pub struct Lifecycle {
     started: Moment,
     run_id: String,
+    is_shutdown_announced: AtomicBool,
     is_stopping: AtomicBool,
     failure: SetOnce<String>,
 }
@@ -25,6 +26,7 @@ impl Lifecycle {
         Self {
             started: Moment::now(),
             run_id: format!("{:016x}{:016x}{:08x}", random(), random(), random() as u32),
+            is_shutdown_announced: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
             failure: SetOnce::new(),
         }
@@ -37,6 +39,15 @@ impl Lifecycle {
     /// Forty hex digits that tell this run of this server from any other.
     pub fn run_id(&self) -> &str {
         &self.run_id
+    }
+
+    /// Makes the server report that it is not ready. It serves as before.
+    pub fn announce_shutdown(&self) {
+        self.is_shutdown_announced.store(true, Ordering::SeqCst);
+    }
+
+    pub fn is_shutdown_announced(&self) -> bool {
+        self.is_shutdown_announced.load(Ordering::SeqCst) || self.is_stopping()
     }
 
     pub(super) fn mark_stopping(&self) {

@@ -17,6 +17,7 @@ mod off_worker;
 mod outcome;
 mod output;
 mod publish;
+mod readiness;
 mod revocation;
 mod scheduler;
 pub mod upstream;
@@ -36,6 +37,7 @@ pub use off_worker::{adopt_thread, off_worker_if_many};
 pub use outcome::{Lack, Rejection, Stop};
 pub use output::Output;
 pub use publish::Publisher;
+pub use readiness::readiness;
 pub use revocation::ChangedUsers;
 
 use crate::budget::Meter;

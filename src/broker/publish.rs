@@ -115,8 +115,7 @@ impl Hub {
             allowance.release_memory_above(reserved_before);
             let counters = self.stats.local();
             if is_appended {
-                counters.messages_published.add(counts.len());
-                counters.deliveries.add(counts.iter().sum());
+                batch::count_published(&self.stats, now, messages, &counts);
                 if control.is_some() {
                     counters.publish_lock_fallbacks.add(1);
                 }

@@ -125,26 +125,4 @@ impl Hub {
         }
         revoked
     }
-
-    /// Reads the `aclfile` and the certificates again. Each is kept as it was if it cannot be read.
-    pub async fn reload(&self) -> Result<(), String> {
-        let reloading = self.work(|allowance| {
-            allowance.require_costly_pace()?;
-            let mut outcome = Ok(());
-            let closed = self.change_config(ChangedUsers::All, allowance, |config, _| {
-                outcome = config.reload_tls().and(config.web_keys.reload_public_keys(&config.settings));
-                if config.settings.aclfile.is_some() {
-                    match config.settings.load_users() {
-                        Ok(users) => config.users = users,
-                        Err(error) => outcome = outcome.clone().and(Err(error.to_string())),
-                    }
-                }
-                Ok::<_, Stop>(())
-            })?;
-            Ok((closed, outcome))
-        });
-        let (closed, outcome) = reloading.await.map_err(|rejection| rejection.to_string())?;
-        self.clients.wait_until_gone(closed).await;
-        outcome
-    }
 }

@@ -103,6 +103,10 @@ pub struct Relayed<'a> {
 }
 
 impl Routable for Relayed<'_> {
+    fn kind(&self) -> Kind {
+        self.kind
+    }
+
     #[inline]
     fn channel(&self) -> &[u8] {
         self.channel

@@ -6,6 +6,7 @@ use crate::access::{Categories as In, Grant, User};
 use crate::broker::ChangedUsers;
 use crate::protocol::{Replies, parse_integer};
 use crate::session::Turn;
+use crate::stats::Author;
 
 const ADMIN: &[In] = &[In::ADMIN, In::SLOW, In::DANGEROUS];
 
@@ -36,6 +37,10 @@ fn refusal(cause: impl std::fmt::Display) -> Error {
     format!("ERR {cause}").into()
 }
 
+fn log_change(turn: &Turn<'_>, users: &[&[u8]]) {
+    turn.hub.stats().audit().users_changed(Author::Client(turn.client()), users);
+}
+
 fn set_user(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     let (name, rules) = (args[2], &args[3..]);
     turn.reserve(rules.iter().map(|rule| 4 * rule.len() + 128).sum())?;
@@ -45,17 +50,20 @@ fn set_user(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
             config.users.with_rules(name, rules, config.settings.acl_pubsub_default).map_err(refusal)?;
         Ok(())
     })?;
+    log_change(turn, &[name]);
     turn.replies().ok();
     Ok(())
 }
 
 fn delete_users(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     let (names, mut removed) = (&args[2..], 0);
+    let before = turn.users().clone();
     turn.change_config(ChangedUsers::These(names), |config, allowance| {
         allowance.spend(names.len() * 4 * USER_STEPS)?;
         (config.users, removed) = config.users.without(names).map_err(refusal)?;
         Ok(())
     })?;
+    log_change(turn, &Vec::from_iter(names.iter().copied().filter(|name| before.get(name).is_some())));
     turn.replies().integer(removed);
     Ok(())
 }
@@ -71,10 +79,12 @@ fn load(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
         .settings()
         .load_users()
         .map_err(|error| refusal(format_args!("{error}. The users are unchanged.")))?;
+    let before = turn.users().clone();
     turn.change_config(ChangedUsers::All, |config, _| {
         config.users = users.clone();
         Ok(())
     })?;
+    log_change(turn, &Vec::from_iter(users.differences_from(&before)));
     turn.replies().ok();
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! Whether a connection may run a command now. The checks come in Redis's order.
 
+use super::table::PUBLISH;
 use super::{Action, Error, Flags, Row};
 use crate::access::{Request, Verdict};
 use crate::broker::is_reserved;
@@ -7,8 +8,8 @@ use crate::session::Turn;
 
 /// Why a command does not run now.
 pub enum Denial {
-    /// By the user's rules.
-    Command,
+    /// By the user's rules, which deny this command.
+    Command(&'static str),
     Channel,
     /// For any other reason, which may be that the checks need another turn.
     Other(Error),
@@ -23,12 +24,12 @@ impl<T: Into<Error>> From<T> for Denial {
 impl Denial {
     /// Also counts it.
     #[cold]
-    pub fn into_error(self, turn: &Turn<'_>, row: Row) -> Error {
+    pub fn into_error(self, turn: &Turn<'_>) -> Error {
         let counters = turn.hub.stats().local();
         match self {
-            Self::Command => {
+            Self::Command(command) => {
                 counters.commands_denied.add(1);
-                let after = format!(" has no permissions to run the '{}' command", row.name);
+                let after = format!(" has no permissions to run the '{command}' command");
                 Error::quoting("NOPERM User ", turn.session.user().name(), &after)
             }
             Self::Channel => {
@@ -88,11 +89,20 @@ pub fn permit(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Result<(), Denia
         kind,
         names,
     };
-    match turn.session.user().judge(&request, &mut turn.allowance.budget) {
-        Ok(Verdict::Allowed) => {}
-        Ok(Verdict::CommandDenied) => return Err(Denial::Command),
-        Ok(Verdict::ChannelDenied) => return Err(Denial::Channel),
-        Err(_) => return Err(turn.allowance.exhausted().into()),
+    if let Action::Broadcast = row.action {
+        judge(turn, &Request { names: &[], ..request })?;
+        judge(
+            turn,
+            &Request {
+                command: PUBLISH.name,
+                categories: PUBLISH.categories,
+                first_argument: None,
+                kind,
+                names,
+            },
+        )?;
+    } else {
+        judge(turn, &request)?;
     }
     for name in names {
         if name.len() > turn.settings().max_name_length {
@@ -103,4 +113,14 @@ pub fn permit(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Result<(), Denia
         }
     }
     Ok(())
+}
+
+#[inline]
+fn judge(turn: &mut Turn<'_>, request: &Request<'_>) -> Result<(), Denial> {
+    match turn.session.user().judge(request, &mut turn.allowance.budget) {
+        Ok(Verdict::Allowed) => Ok(()),
+        Ok(Verdict::CommandDenied) => Err(Denial::Command(request.command)),
+        Ok(Verdict::ChannelDenied) => Err(Denial::Channel),
+        Err(_) => Err(turn.allowance.exhausted().into()),
+    }
 }

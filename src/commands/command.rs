@@ -42,17 +42,21 @@ pub fn help(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
 }
 
 pub fn all(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    write_infos(turn.replies(), COMMANDS);
-    Ok(())
+    info(turn, &[b"command", b"info"])
+}
+
+fn enabled(turn: &Turn<'_>, rows: &[Row]) -> Vec<Row> {
+    rows.iter().copied().filter(|row| !row.is_disabled(turn.settings())).collect()
 }
 
 fn count(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    turn.replies().integer(COMMANDS.len());
+    let count = enabled(turn, &Row::all()[..COMMANDS.len()]).len();
+    turn.replies().integer(count);
     Ok(())
 }
 
 fn list(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
-    let mut rows = Row::all().to_vec();
+    let mut rows = enabled(turn, Row::all());
     match &args[2..] {
         [] => {}
         [filter_by, filter, value] if filter_by.eq_ignore_ascii_case(b"filterby") => {
@@ -84,11 +88,14 @@ const DESCRIPTION_BYTES: usize = 4000;
 
 fn named_rows(turn: &mut Turn<'_>, names: &[&[u8]]) -> Result<Vec<Option<Row>>, Error> {
     match names.len() {
-        0 => Ok(Row::all()[..COMMANDS.len()].iter().copied().map(Some).collect()),
+        0 => Ok(enabled(turn, &Row::all()[..COMMANDS.len()]).into_iter().map(Some).collect()),
         1..=NAMES_MAX => {
             turn.spend(names.len() * DESCRIPTION_STEPS)?;
             turn.reserve(names.len() * DESCRIPTION_BYTES)?;
-            Ok(names.iter().map(|name| Row::named(name)).collect())
+            Ok(names
+                .iter()
+                .map(|name| Row::named(name).filter(|row| !row.is_disabled(turn.settings())))
+                .collect())
         }
         _ => Err(format!("ERR at most {NAMES_MAX} commands can be described at once").into()),
     }

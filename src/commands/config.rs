@@ -6,6 +6,7 @@ use crate::access::Categories as In;
 use crate::broker::ChangedUsers;
 use crate::session::Turn;
 use crate::settings::RESERVED_FILES;
+use crate::stats::Author;
 use crate::system::os;
 
 const ADMIN: &[In] = &[In::ADMIN, In::SLOW, In::DANGEROUS];
@@ -66,6 +67,7 @@ fn set(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     if tls_name.is_some() {
         turn.prepare_to_read_files()?;
     }
+    let doubts_before = turn.settings().doubts();
     turn.change_config(ChangedUsers::These(&[]), |config, _| {
         let settings = config.settings.with_changes(&pairs).map_err(|error| format!("ERR {error}"))?;
         let allowed = os::open_file_limit().saturating_sub(RESERVED_FILES).max(1);
@@ -76,6 +78,11 @@ fn set(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
         config.set_settings(settings);
         tls_name.map_or(Ok(()), |name| config.reload_tls().map_err(|cause| failure(name, &cause)))
     })?;
+    let names: Vec<_> = pairs.iter().map(|(name, _)| name).collect();
+    turn.hub.stats().audit().settings_changed(Author::Client(turn.client()), &names);
+    for doubt in turn.settings().doubts().iter().filter(|doubt| !doubts_before.contains(doubt)) {
+        turn.hub.stats().audit().setting_doubted(doubt);
+    }
     turn.replies().ok();
     Ok(())
 }

@@ -108,6 +108,7 @@ fn log_in(turn: &mut Turn<'_>, name: &[u8], password: &[u8]) -> Reply {
     turn.spend(password.len() + LOGIN_STEPS)?;
     let Some(user) = turn.users().authenticate(name, password).cloned() else {
         turn.hub.stats().local().authentication_failures.add(1);
+        turn.hub.stats().audit().login_failed(turn.client(), turn.users().get(name).map(|_| name));
         return Err("WRONGPASS invalid username-password pair or user is disabled.".into());
     };
     turn.set_user(user, true);

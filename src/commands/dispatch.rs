@@ -7,6 +7,7 @@ use bumpalo::Bump;
 use super::checks::{check, check_login, check_unsubscribed};
 use super::pipeline::Pipeline;
 use super::{Action, Error, Flags, Found, Reply, Row, find, transaction};
+use crate::access::listed_name;
 use crate::broker::{Allowance, Hub, Lack, Message};
 use crate::budget::Budget;
 use crate::client::CloseReason;
@@ -125,7 +126,7 @@ fn handle<'input>(
     pipeline: &mut Pipeline<'input>,
     start: usize,
 ) -> Handled {
-    let found = (!args.is_empty()).then(|| find(args));
+    let found = (!args.is_empty()).then(|| find(args, turn.settings()));
     if let Some(Found::Row(row)) = found
         && let Action::Publish(kind) = row.action
         && turn.session.transaction.is_none()
@@ -169,8 +170,12 @@ fn handle_alone(turn: &mut Turn<'_>, found: Option<Found>, args: &[&[u8]]) -> Ha
                 turn.client().close(CloseReason::ProtocolError);
                 Ok(())
             }
-            Some(Found::Unknown(error)) => refuse(turn, None, error),
+            Some(Found::Unknown(error)) => {
+                count_refusal(turn, args);
+                refuse(turn, None, error)
+            }
             Some(Found::Impossible(error)) => {
+                count_refusal(turn, args);
                 let name = String::from_utf8_lossy(&args[0][..args[0].len().min(NAME_BYTES_MAX)])
                     .to_ascii_lowercase();
                 let state = check_login(turn).and_then(|()| check_unsubscribed(turn, &name));
@@ -179,6 +184,15 @@ fn handle_alone(turn: &mut Turn<'_>, found: Option<Found>, args: &[&[u8]]) -> Ha
             Some(Found::Row(row)) => admit(turn, row, args),
         }
     })
+}
+
+/// Some libraries hide the error, so the operator is told of a command that cannot run here. Strangers
+/// are left out, or a port scan would look like a broken application.
+fn count_refusal(turn: &Turn<'_>, args: &[&[u8]]) {
+    let command = listed_name(args);
+    if check_login(turn).is_ok() && turn.hub.stats().count_refusal(command) == 1 {
+        tracing::warn!(command, client = %turn.client(), "refused a command; INFO refusals counts the later ones");
+    }
 }
 
 /// Runs `request`, which answers unless it asks to be offered again.
@@ -206,7 +220,7 @@ fn run_alone(turn: &mut Turn<'_>, request: impl FnOnce(&mut Turn<'_>) -> Reply) 
 fn admit(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Reply {
     turn.client().activity.last_command.set(Some(row.index));
     if let Err(denial) = check(turn, row, args) {
-        let error = denial.into_error(turn, row);
+        let error = denial.into_error(turn);
         return refuse(turn, Some(row), error);
     }
     if turn.session.transaction.is_some() && !row.flags.has(Flags::NOT_QUEUED) {

@@ -1,11 +1,11 @@
-//! `INFO`, `TIME` and `ROLE`. A field is given only if there is a true figure for it.
+//! `INFO`, `READY`, `TIME` and `ROLE`. A field is given only if there is a true figure for it.
 
 use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, SystemTime};
 
 use super::{Reply, Row};
-use crate::broker::{CLIENT_STEPS, Hub};
+use crate::broker::{CLIENT_STEPS, Hub, readiness};
 use crate::client::CloseReason;
 use crate::routing::Kind;
 use crate::session::Turn;
@@ -27,6 +27,7 @@ const SECTIONS: &[Section] = &[
     ("Replication", true, replication),
     ("CPU", true, cpu),
     ("Upstream", true, upstream),
+    ("Refusals", true, refusals),
     ("Commandstats", false, command_stats),
     ("Cluster", true, |_, fields| fields.add("cluster_enabled", 0)),
     ("Keyspace", true, |_, _| {}),
@@ -157,6 +158,7 @@ fn stats(hub: &Hub, fields: &mut Fields) {
     fields
         .add("subscriptions", Kind::ALL.iter().map(|&kind| hub.control().subscriptions(kind)).sum::<usize>());
     fields.add("total_messages_published", total(|counters| &counters.messages_published));
+    fields.add("total_commands_refused", hub.stats().refusals().values().sum::<u64>());
     fields.add("dropped_log_lines", DROPPED_LOG_LINES.load(Relaxed));
     fields.add("total_deliveries", total(|counters| &counters.deliveries));
     fields.add("total_deliveries_dropped", total(|counters| &counters.deliveries_dropped));
@@ -192,6 +194,12 @@ fn upstream(hub: &Hub, fields: &mut Fields) {
     fields.add("upstream_messages_out", link.messages_out);
 }
 
+fn refusals(hub: &Hub, fields: &mut Fields) {
+    for (command, count) in hub.stats().refusals() {
+        fields.add(format_args!("refused_{command}"), count);
+    }
+}
+
 fn command_stats(hub: &Hub, fields: &mut Fields) {
     for row in Row::all() {
         let calls = hub.stats().command_total(row.index, |counters| &counters.calls);
@@ -213,6 +221,12 @@ pub fn time(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
     replies.array(2);
     replies.bulk(now.as_secs().to_string());
     replies.bulk(now.subsec_micros().to_string());
+    Ok(())
+}
+
+pub fn ready(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
+    readiness(turn.hub).map_err(|reason| format!("NOTREADY {reason}"))?;
+    turn.replies().ok();
     Ok(())
 }
 

@@ -1,7 +1,7 @@
 //! `PUBSUB`. Each subcommand reads one snapshot of the routes, so its figures are exact.
 
 use super::Action::Run;
-use super::{Command, Error, Reply};
+use super::{Command, Error, Reply, insight};
 use crate::access::Categories as In;
 use crate::budget::{Budget, Exhausted};
 use crate::routing::glob;
@@ -9,6 +9,8 @@ use crate::routing::{Kind, Name, NameMap};
 use crate::session::Turn;
 
 const READING: &[In] = &[In::PUBSUB, In::SLOW];
+/// Not `@pubsub`, which every application is given.
+const ADMIN: &[In] = &[In::ADMIN, In::SLOW, In::DANGEROUS];
 
 pub const SUBCOMMANDS: &[Command] = &[
     Command::new("pubsub|channels", -2, Run(|turn, args| list(turn, Kind::Channel, args)), READING)
@@ -20,6 +22,10 @@ pub const SUBCOMMANDS: &[Command] = &[
         .doc("[pattern]", "Lists the shard channels that have subscribers."),
     Command::new("pubsub|shardnumsub", -2, Run(|turn, args| count(turn, Kind::Shard, args)), READING)
         .doc("[shardchannel [shardchannel ...]]", "Counts the subscribers of shard channels."),
+    Command::new("pubsub|hotchannels", -2, Run(insight::hot_channels), ADMIN)
+        .doc("[count]", "Gives the busiest channels of the last few seconds."),
+    Command::new("pubsub|subscribers", -3, Run(insight::subscribers), ADMIN)
+        .doc("channel [count]", "Lists the clients that get a channel."),
     Command::help("pubsub|help", &[In::SLOW]),
 ];
 

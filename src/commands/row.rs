@@ -1,8 +1,10 @@
 //! What a row of the command table holds.
 
+use super::script;
 use crate::access::Categories;
 use crate::routing::Kind;
 use crate::session::{Error, Turn};
+use crate::settings::Settings;
 
 /// A handler writes its reply itself, or returns an error having written nothing.
 pub type Reply = Result<(), Error>;
@@ -42,6 +44,8 @@ pub enum Action {
     Publish(Kind),
     /// `name channel payload...`, as one instant.
     PublishMany,
+    /// `name script 0 payload channel...`, as one instant.
+    Broadcast,
     Subscribe(Kind),
     Unsubscribe(Kind),
     /// The second word picks one of these rows. The handler, if any, runs when there is none.
@@ -96,6 +100,17 @@ impl Command {
         self.name.rsplit('|').next().unwrap_or(self.name)
     }
 
+    /// Whether `rename-command` has taken it away. Files written for Redis know of no other ways to
+    /// publish, so those go with `PUBLISH`.
+    pub fn is_disabled(&self, settings: &Settings) -> bool {
+        let command = self.name.split('|').next().unwrap_or(self.name);
+        let stands_for_publish = matches!(self.action, Action::PublishMany | Action::Broadcast);
+        settings
+            .disabled_commands
+            .iter()
+            .any(|name| name == command || stands_for_publish && name == "publish")
+    }
+
     pub fn subcommands(&self) -> &'static [Command] {
         match self.action {
             Action::Subcommands(rows, _) => rows,
@@ -109,6 +124,7 @@ impl Command {
         match self.action {
             Action::Publish(kind) => (kind, &args[1..2]),
             Action::PublishMany => (Kind::Channel, &args[1..2]),
+            Action::Broadcast => (Kind::Channel, script::channels(args)),
             Action::Subscribe(kind) => (kind, &args[1..]),
             _ => (Kind::Channel, &[]),
         }

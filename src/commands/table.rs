@@ -3,25 +3,29 @@
 use std::ops::Deref;
 use std::sync::LazyLock;
 
-use super::Action::{Publish, PublishMany, Run, Subcommands, Subscribe, Unsubscribe};
+use super::Action::{Broadcast, Publish, PublishMany, Run, Subcommands, Subscribe, Unsubscribe};
 use super::{Action, Command, Error, Flags, Reply};
 use super::{
-    acl, client, command, config, connection, info, keyless, publish, pubsub, subscribe, transaction,
+    acl, client, command, config, connection, info, keyless, publish, pubsub, script, subscribe, transaction,
 };
 use crate::access::Categories as In;
 use crate::routing::Kind;
 use crate::session::{QUOTED_BYTES_MAX, Turn, cut};
+use crate::settings::Settings;
 
 const FLUSHING: &[In] = &[In::KEYSPACE, In::WRITE, In::SLOW, In::DANGEROUS];
 const SUBSCRIBING: Flags = Flags::WHILE_SUBSCRIBED.and(Flags::CONTROL);
 const ENDING: Flags = Flags::NO_AUTH.and(Flags::WHILE_SUBSCRIBED).and(Flags::NOT_QUEUED);
 
-/// Searched in order, so the busiest come first.
-pub(super) static COMMANDS: &[Command] = &[
+pub(super) const PUBLISH: Command =
     Command::new("publish", 3, Publish(Kind::Channel), &[In::PUBSUB, In::FAST]).doc(
         "channel message",
         "Sends a message to the subscribers of a channel and of the patterns that match it.",
-    ),
+    );
+
+/// Searched in order, so the busiest come first.
+pub(super) static COMMANDS: &[Command] = &[
+    PUBLISH,
     Command::new("spublish", 3, Publish(Kind::Shard), &[In::PUBSUB, In::FAST])
         .doc("shardchannel message", "Sends a message to the subscribers of a shard channel."),
     Command::new("mpublish", -3, PublishMany, &[In::PUBSUB, In::FAST]).doc(
@@ -57,6 +61,10 @@ pub(super) static COMMANDS: &[Command] = &[
     Command::new("discard", 1, Run(transaction::discard), &[In::FAST, In::TRANSACTION])
         .flags(Flags::NOT_QUEUED)
         .doc("", "Forgets the queued commands."),
+    Command::new("eval", -3, Broadcast, &[In::SLOW, In::SCRIPTING]).doc(
+        "script numkeys [arg [arg ...]]",
+        "Runs the script with which Laravel broadcasts, and no other.",
+    ),
     Command::new("ping", -1, Run(connection::ping), &[In::FAST, In::CONNECTION])
         .flags(Flags::WHILE_SUBSCRIBED)
         .doc("[message]", "Checks that the connection works."),
@@ -92,6 +100,9 @@ pub(super) static COMMANDS: &[Command] = &[
         .doc("", "Manages users and what they may do."),
     Command::new("info", -1, Run(info::info), &[In::SLOW, In::DANGEROUS])
         .doc("[section [section ...]]", "Reports the server's state and counters."),
+    Command::new("ready", 1, Run(info::ready), &[In::FAST, In::CONNECTION])
+        .flags(Flags::NO_AUTH)
+        .doc("", "Says whether the server can take clients."),
     Command::new("time", 1, Run(info::time), &[In::FAST]).doc("", "Gives the server's clock."),
     Command::new("role", 1, Run(info::role), &[In::ADMIN, In::FAST, In::DANGEROUS])
         .doc("", "Says that this server is a master."),
@@ -142,6 +153,7 @@ impl Row {
             Run(handler) | Subcommands(_, Some(handler)) => handler(turn, args),
             Publish(kind) => publish::publish_now(turn, kind, args),
             PublishMany => publish::publish_now(turn, Kind::Channel, args),
+            Broadcast => script::broadcast(turn, args),
             Subscribe(kind) => subscribe::subscribe(turn, self.name, kind, &args[1..]),
             Unsubscribe(kind) => subscribe::unsubscribe(turn, self.name, kind, &args[1..]),
             Subcommands(_, None) => Err(Error::arity(self.name)),
@@ -161,12 +173,18 @@ pub enum Found {
 
 /// The row for a request, which has at least one word.
 #[inline]
-pub fn find(args: &[&[u8]]) -> Found {
+pub fn find(args: &[&[u8]], settings: &Settings) -> Found {
+    if !settings.disabled_commands.is_empty() && is_disabled(args[0], settings) {
+        return Found::Unknown(unknown_command(args));
+    }
     let is = |name: &str, word: &[u8]| name.as_bytes().eq_ignore_ascii_case(word);
     let Some(index) = COMMANDS.iter().position(|command| is(command.name, args[0])) else {
         return unknown(args);
     };
     let command = &COMMANDS[index];
+    if matches!(command.action, Broadcast) && args.get(1).is_some_and(|text| !script::is_broadcast(text)) {
+        return unknown(args);
+    }
     let (Subcommands(rows, _), Some(word)) = (command.action, args.get(1)) else {
         return Found::Row(Row { index, command });
     };
@@ -179,15 +197,26 @@ pub fn find(args: &[&[u8]]) -> Found {
     }
 }
 
+/// The name may also be that of a command that fanwire lacks.
+fn is_disabled(name: &[u8], settings: &Settings) -> bool {
+    let is = |other: &str| other.as_bytes().eq_ignore_ascii_case(name);
+    settings.disabled_commands.iter().any(|disabled| is(disabled))
+        || COMMANDS
+            .iter()
+            .find(|command| is(command.name))
+            .is_some_and(|command| command.is_disabled(settings))
+}
+
 #[cold]
 fn unknown(args: &[&[u8]]) -> Found {
     let is = |name: &str| name.as_bytes().eq_ignore_ascii_case(args[0]);
     if is("post") || is("host:") {
         return Found::Http;
     }
-    if let Some(error) = keyless::refusal(args[0]) {
-        return Found::Impossible(error);
-    }
+    keyless::refusal(args[0]).map_or_else(|| Found::Unknown(unknown_command(args)), Found::Impossible)
+}
+
+fn unknown_command(args: &[&[u8]]) -> Error {
     let mut error = [b"ERR unknown command '", cut(args[0], QUOTED_BYTES_MAX), b"'"].concat();
     if args.len() > 1 {
         error.extend_from_slice(b", with args beginning with: ");
@@ -197,7 +226,7 @@ fn unknown(args: &[&[u8]]) -> Found {
         let Some(room @ 1..) = QUOTED_BYTES_MAX.checked_sub(error.len() - start) else { break };
         error.extend([b"'", cut(arg, room), b"' "].concat());
     }
-    Found::Unknown(Error::Reply(error))
+    Error::Reply(error)
 }
 
 #[cfg(test)]
@@ -209,7 +238,11 @@ mod tests {
         assert!(Row::all().len() <= crate::stats::COMMANDS_MAX);
         for row in Row::all() {
             let words: Vec<_> = row.name.split('|').map(str::as_bytes).collect();
-            assert!(matches!(find(&words), Found::Row(found) if found.index == row.index), "{}", row.name);
+            assert!(
+                matches!(find(&words, &Settings::default()), Found::Row(found) if found.index == row.index),
+                "{}",
+                row.name
+            );
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::checks::{Denial, permit};
 use super::dispatch::{COMMAND_STEPS, call, reject};
-use super::{Action, Error, Reply, Row, publish, subscribe};
+use super::{Action, Error, Reply, Row, publish, script, subscribe};
 use crate::access::Categories;
 use crate::broker::{CONTROL_STEPS_MAX, Change, Lack, Message, Pace, Rejection, is_reserved};
 use crate::budget::Budget;
@@ -56,6 +56,11 @@ pub fn enqueue(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Reply {
     contents.steps += COMMAND_STEPS + args.len() * WORD_STEPS + Budget::steps_for_bytes(word_bytes);
     match row.action {
         Action::Publish(_) | Action::PublishMany => contents.publishes = true,
+        Action::Broadcast => {
+            contents.publishes = true;
+            // Its reply is not a count, so the transaction cannot be answered as one batch.
+            contents.has_other_commands = true;
+        }
         Action::Subscribe(_) | Action::Unsubscribe(_) => {
             contents.has_other_commands = true;
             contents.changes_subscriptions = true;
@@ -175,6 +180,8 @@ fn rehearse(turn: &mut Turn<'_>, transaction: &Transaction, steps: usize) -> Rep
         if matches!(row.action, Action::Publish(_) | Action::PublishMany) {
             let messages: Vec<_> = publish::messages(row.guarded_names(&args).0, &args).collect();
             turn.hub.rehearse_publish(&messages, turn.allowance)?;
+        } else if let Action::Broadcast = row.action {
+            turn.hub.rehearse_publish(&script::messages(&args).unwrap_or_default(), turn.allowance)?;
         }
     }
     turn.allowance.budget = budget;
@@ -197,7 +204,9 @@ fn run_each(turn: &mut Turn<'_>, transaction: &Transaction) {
         turn.allowance.budget.charge(COMMAND_STEPS);
         let outcome = match permit(turn, row, &args) {
             Ok(()) => call(turn, row, &args),
-            Err(Denial::Command) => Err(changed_rules("no permission to execute the command or subcommand")),
+            Err(Denial::Command(_)) => {
+                Err(changed_rules("no permission to execute the command or subcommand"))
+            }
             Err(Denial::Channel) => {
                 Err(changed_rules("no permission to access one of the channels used as arguments"))
             }
@@ -215,7 +224,7 @@ fn run_each(turn: &mut Turn<'_>, transaction: &Transaction) {
                 b"ERR this command would have to wait, which it cannot in a transaction",
             ),
         }
-        if !matches!(row.action, Action::Publish(_) | Action::PublishMany) {
+        if !matches!(row.action, Action::Publish(_) | Action::PublishMany | Action::Broadcast) {
             // What is left of the command's memory is its reply, which is charged below.
             turn.allowance.release_memory_above(reserved_before);
         }

@@ -28,6 +28,15 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// The word for it in replies and metrics.
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Channel => "channel",
+            Self::Pattern => "pattern",
+            Self::Shard => "shard",
+        }
+    }
+
     pub const ALL: [Self; 3] = [Self::Channel, Self::Pattern, Self::Shard];
 }
 

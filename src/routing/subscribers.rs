@@ -12,7 +12,7 @@ const LEAF_SLOTS_MAX: usize = 256;
 const BRANCH_CHILDREN_MAX: usize = 16;
 
 /// A subscriber's place: its lane, and an index within that lane. Slots sort by lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Slot(u32);
 
 impl Slot {

@@ -11,7 +11,7 @@ use tokio::task::AbortHandle;
 
 use super::listener::{ACCEPT_RETRY, bind_tcp};
 use super::metrics;
-use crate::broker::{Hub, off_worker_if_many};
+use crate::broker::{Hub, off_worker_if_many, readiness};
 use crate::settings::Settings;
 
 /// Beyond this the oldest is dropped, so that idle connections cannot keep a health check out.
@@ -74,7 +74,7 @@ async fn answer(hub: Arc<Hub>, mut stream: TcpStream) -> io::Result<()> {
 
 fn respond(hub: &Hub, method: &str, target: &str) -> String {
     let has_body = method != "HEAD";
-    let unavailable = |reason| response("503 Service Unavailable", reason, has_body);
+    let unavailable = |reason: &str| response("503 Service Unavailable", reason, has_body);
     match target.split('?').next().unwrap_or("") {
         _ if !METHODS.contains(&method) => {
             response("405 Method Not Allowed", "only GET, HEAD and OPTIONS\n", true)
@@ -84,12 +84,12 @@ fn respond(hub: &Hub, method: &str, target: &str) -> String {
             &off_worker_if_many(hub.clients().count() / 16, || metrics::render(hub)),
             has_body,
         ),
-        "/healthz" | "/readyz" if hub.lifecycle().failure().is_some() => unavailable("failed\n"),
-        "/readyz" if hub.lifecycle().is_stopping() => unavailable("shutting down\n"),
-        "/readyz" if hub.upstream().is_some_and(|upstream| !upstream.status().up) => {
-            unavailable("upstream is down\n")
-        }
-        "/healthz" | "/readyz" => response("200 OK", "ok\n", has_body),
+        "/healthz" if hub.lifecycle().failure().is_some() => unavailable("failed\n"),
+        "/healthz" => response("200 OK", "ok\n", has_body),
+        "/readyz" => match readiness(hub) {
+            Ok(()) => response("200 OK", "ok\n", has_body),
+            Err(reason) => unavailable(&format!("{reason}\n")),
+        },
         _ => response("404 Not Found", "try /metrics, /healthz or /readyz\n", has_body),
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt::{Display, Write};
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::access::UNLISTED_COMMAND;
 use crate::broker::Hub;
 use crate::client::CloseReason;
 use crate::commands::Row;
@@ -35,6 +36,9 @@ const TOTALS: &[Total] = &[
     ("publish_conflicts_total", "Publishes routed again because subscriptions changed.", |c| {
         &c.publish_conflicts
     }),
+    ("busy_turns_total", "Turns of clients that had more to do than a quick turn allows.", |c| &c.busy_turns),
+    ("costly_turns_total", "Requests that ran on a spare thread.", |c| &c.costly_turns),
+    ("control_waits_total", "Turns that had to wait for the control plane.", |c| &c.control_waits),
     ("publish_lock_fallbacks_total", "Publishes that took the control lock.", |c| &c.publish_lock_fallbacks),
 ];
 
@@ -86,7 +90,7 @@ pub fn render(hub: &Hub) -> String {
 
 fn add_state(page: &mut Page, hub: &Hub) {
     let (census, routes) = (hub.clients().census(), &hub.data().routes());
-    let kinds = ["channel", "pattern", "shard"];
+    let kinds = Kind::ALL.map(Kind::label);
     page.labelled("build_info", "Always 1.", "version", [(env!("CARGO_PKG_VERSION"), 1)]);
     page.single("uptime_seconds", "Time since the start.", hub.lifecycle().uptime().as_secs());
     page.single("connections", "Open connections.", census.connected);
@@ -157,6 +161,15 @@ fn add_totals(page: &mut Page, hub: &Hub) {
     let closed = CloseReason::ALL
         .map(|reason| (reason.label(), hub.stats().total(|c| &c.connections_closed[reason as usize])));
     page.labelled("connections_closed_total", "Connections that ended.", "reason", closed);
+    let mut refusals = hub.stats().refusals();
+    // With no series at all, the metric would seem not to exist.
+    refusals.entry(UNLISTED_COMMAND).or_default();
+    page.labelled(
+        "commands_refused_total",
+        "Commands that fanwire lacks, or that are disabled.",
+        "command",
+        refusals,
+    );
     let calls = Row::all()
         .iter()
         .map(|row| (row.name, hub.stats().command_total(row.index, |counters| &counters.calls)));

@@ -67,7 +67,7 @@ impl Server {
         hooks: Hooks,
         serve_web: ServeWeb,
     ) -> Result<Self, String> {
-        settings.maxclients = fit_maxclients(settings.maxclients, os::open_file_limit());
+        settings.maxclients = fit_maxclients(settings.maxclients);
         let mut config = Config::load(settings)?;
         let listeners = Listener::bind_all(&config.settings, any_port)?;
         let http_listeners = http::bind(&config.settings)?;
@@ -101,6 +101,7 @@ impl Server {
     /// Takes no more connections or publishes, and waits until every message that was counted has
     /// been delivered or `shutdown-timeout` has passed. Returns how many clients were cut off.
     pub async fn drain(mut self) -> usize {
+        self.hub.lifecycle().announce_shutdown();
         self.accepting.shutdown().await;
         let deadline = tokio::time::Instant::now() + self.hub.settings().shutdown_timeout;
         if let Some(upstream) = self.hub.upstream() {
@@ -112,7 +113,9 @@ impl Server {
     }
 }
 
-fn fit_maxclients(wanted: usize, open_files: usize) -> usize {
+/// What `maxclients` comes to under the open-file limit.
+pub fn fit_maxclients(wanted: usize) -> usize {
+    let open_files = os::open_file_limit();
     let allowed = open_files.saturating_sub(RESERVED_FILES).max(1);
     if wanted > allowed {
         tracing::warn!(

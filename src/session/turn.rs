@@ -47,6 +47,8 @@ pub enum Answers<'a> {
     Each,
     /// One reply for all.
     Total,
+    /// One null for all, as from a script that returns nothing.
+    Null,
     /// An array with a total for each group of this many messages.
     Array(&'a [usize]),
 }
@@ -57,6 +59,7 @@ impl Answers<'_> {
         match self {
             Self::Each => counts.iter().for_each(|&count| replies.integer(count)),
             Self::Total => replies.integer(counts.iter().sum::<usize>()),
+            Self::Null => replies.null(),
             Self::Array(groups) => {
                 replies.array(groups.len());
                 let mut counts = counts.iter();

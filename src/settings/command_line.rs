@@ -5,22 +5,29 @@ use std::fmt::Write;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-use super::loader::Loader;
-use super::{Loaded, Settings, SettingsError, environment, mistakes, table};
+use super::sources::{Files, Sources};
+use super::{Loaded, SettingsError, mistakes, table};
 use crate::protocol::split_words;
 
 /// What the command line asks for.
 #[derive(Debug)]
 pub enum Invocation {
-    Run(Loaded),
+    Run(Loaded, Sources),
     Check(Loaded),
+    Probe(Loaded),
     Help(String),
     Version,
 }
 
-struct Flag {
-    name: Vec<u8>,
-    values: Vec<Vec<u8>>,
+enum Mode {
+    Run,
+    Check,
+    Probe,
+}
+
+pub(super) struct Flag {
+    pub name: Vec<u8>,
+    pub values: Vec<Vec<u8>>,
 }
 
 impl Flag {
@@ -56,22 +63,24 @@ fn unexpected(arg: &[u8]) -> SettingsError {
     })
 }
 
-/// Reads the file, then the environment, then the flags, so that the later ones win. `args` does not hold the
-/// program's name.
+/// `args` does not hold the program's name.
 pub fn from_command_line(
     args: impl IntoIterator<Item = OsString>,
     env: impl IntoIterator<Item = (OsString, OsString)>,
 ) -> Result<Invocation, SettingsError> {
     let mut file: Option<PathBuf> = None;
     let mut flags: Vec<Flag> = Vec::new();
-    let mut check_only = false;
+    let mut mode = Mode::Run;
     let mut takes_values = false;
     for arg in args.into_iter().map(OsString::into_vec) {
         match (arg.as_slice(), flags.last_mut().filter(|_| takes_values)) {
             (_, Some(flag)) if flag.awaits_secret() => flag.values.push(arg),
             (b"--help" | b"-h", _) => return Ok(Invocation::Help(help())),
             (b"--version" | b"-v" | b"-V", _) => return Ok(Invocation::Version),
-            (b"--check-config", _) => (check_only, takes_values) = (true, false),
+            (b"--check-config" | b"--probe", _) => {
+                mode = if arg == b"--probe" { Mode::Probe } else { Mode::Check };
+                takes_values = false;
+            }
             ([b'-', b'-', flag @ ..], _) => {
                 flags.push(Flag::new(flag)?);
                 takes_values = true;
@@ -88,18 +97,13 @@ pub fn from_command_line(
         }
     }
 
-    let config_file = file.as_ref().and_then(|path| std::path::absolute(path).ok());
-    let mut loader = Loader::new(Settings { config_file, ..Settings::default() });
-    if let Some(path) = &file {
-        loader.file("", path)?;
-    }
-    environment::apply(&mut loader, &Vec::from_iter(env))?;
-    for flag in &flags {
-        loader.directive("command line", &flag.name, &flag.values)?;
-    }
-    let loaded = loader.finish();
-    loaded.settings.validate()?;
-    Ok(if check_only { Invocation::Check(loaded) } else { Invocation::Run(loaded) })
+    let mut sources = Sources { file, variables: Vec::from_iter(env), flags, files: Files::default() };
+    let loaded = sources.load()?;
+    Ok(match mode {
+        Mode::Run => Invocation::Run(loaded, sources),
+        Mode::Check => Invocation::Check(loaded),
+        Mode::Probe => Invocation::Probe(loaded),
+    })
 }
 
 const USAGE: &str = "fanwire [FILE] [--setting value ...]";
@@ -116,6 +120,7 @@ a file of its own, such as the one that FANWIRE_REQUIREPASS_FILE names.
 
 Options:
   --check-config   Check the settings and exit.
+  --probe          Exit with 0 if the server that has these settings is ready.
   -h, --help       Print this help.
   -v, --version    Print the version.
 

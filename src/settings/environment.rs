@@ -28,7 +28,10 @@ pub(super) const STRICTLY_SPELT: &str = "\
     upstream-ca-cert-file upstream-cert-file upstream-credentials-file upstream-key-file \
     upstream-subject-prefix upstream-timeout user workers";
 
-pub(super) fn apply(loader: &mut Loader, variables: &[(OsString, OsString)]) -> Result<(), SettingsError> {
+pub(super) fn apply(
+    loader: &mut Loader<'_>,
+    variables: &[(OsString, OsString)],
+) -> Result<(), SettingsError> {
     let mut variables: Vec<_> = variables.iter().filter_map(Variable::new).collect();
     variables.sort_by(|a, b| a.spelling.cmp(&b.spelling));
     for Variable { spelling, name, value } in &variables {
@@ -85,7 +88,7 @@ fn is_fatal_misspelling(name: &str) -> bool {
 }
 
 /// Ignores a variable, with a warning if it was probably meant as a setting.
-fn pass_over(loader: &mut Loader, spelling: &str, name: &str) {
+fn pass_over(loader: &mut Loader<'_>, spelling: &str, name: &str) {
     let stem = name.strip_suffix(FILE_SUFFIX).unwrap_or(name);
     let meant = if is_password(stem) {
         loader.note_unused_password(spelling);

@@ -1,9 +1,12 @@
 //! Applying directives in order, from files or from anywhere else.
 
+use std::collections::HashMap;
 use std::ffi::OsStr;
+use std::fmt;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use super::sources::Files;
 use super::{Settings, SettingsError, mistakes, redis_directives, table, values};
 use crate::protocol::split_words;
 use crate::system::text;
@@ -16,7 +19,7 @@ const SUMMARY_NAMES_MAX: usize = 8;
 /// Ignored directives that someone may be counting on, and so come first in the summary.
 const NOTABLE: &[&str] = &["daemonize", "supervised", "pidfile", "loadmodule", "maxmemory", "io-threads"];
 
-#[derive(Debug)]
+#[derive(Clone)]
 pub struct Loaded {
     pub settings: Settings,
     /// The names that were given but mean nothing to fanwire, each once.
@@ -25,6 +28,14 @@ pub struct Loaded {
     pub warnings: Vec<String>,
     /// An ignored variable that was probably meant to set the password.
     unused_password: Option<String>,
+    /// The words given for each setting whose value CONFIG GET does not show.
+    pub(super) directives: HashMap<&'static str, Vec<Vec<Vec<u8>>>>,
+}
+
+impl fmt::Debug for Loaded {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loaded").field("settings", &self.settings).finish_non_exhaustive()
+    }
 }
 
 impl Loaded {
@@ -32,8 +43,7 @@ impl Loaded {
     pub fn check_password(&self) -> Result<(), SettingsError> {
         let Some(variable) = &self.unused_password else { return Ok(()) };
         let users = self.settings.load_users().map_err(|error| SettingsError(error.to_string()))?;
-        let default = users.default_user();
-        if default.is_enabled() && default.needs_no_password() {
+        if users.admit_anybody() {
             let advice = "use FANWIRE_REQUIREPASS or FANWIRE_REQUIREPASS_FILE";
             return Err(error_at(
                 variable,
@@ -64,7 +74,8 @@ impl Loaded {
 /// Reads the text of a settings file. It touches no file, so `include` is refused.
 #[cfg(feature = "internals")]
 pub fn from_text(text: &[u8]) -> Result<Loaded, SettingsError> {
-    let mut loader = Loader::new(Settings::default());
+    let mut files = Files::default();
+    let mut loader = Loader::new(Settings::default(), &mut files);
     loader.may_include = false;
     loader.text("line ", text)?;
     let loaded = loader.finish();
@@ -72,16 +83,23 @@ pub fn from_text(text: &[u8]) -> Result<Loaded, SettingsError> {
     Ok(loaded)
 }
 
-pub(super) struct Loader {
+pub(super) struct Loader<'a> {
     loaded: Loaded,
+    files: &'a mut Files,
     may_include: bool,
     depth: usize,
 }
 
-impl Loader {
-    pub fn new(settings: Settings) -> Self {
-        let loaded = Loaded { settings, ignored: Vec::new(), warnings: Vec::new(), unused_password: None };
-        Self { loaded, may_include: true, depth: 0 }
+impl<'a> Loader<'a> {
+    pub fn new(settings: Settings, files: &'a mut Files) -> Self {
+        let loaded = Loaded {
+            settings,
+            ignored: Vec::new(),
+            warnings: Vec::new(),
+            unused_password: None,
+            directives: HashMap::new(),
+        };
+        Self { loaded, files, may_include: true, depth: 0 }
     }
 
     pub fn finish(mut self) -> Loaded {
@@ -92,7 +110,9 @@ impl Loader {
 
     /// `place` is where the file was named.
     pub fn file(&mut self, place: &str, path: &Path) -> Result<(), SettingsError> {
-        let content = text::read(path)
+        let content = self
+            .files
+            .read(path)
             .map_err(|error| error_at(place, format!("cannot read {}: {error}", path.display())))?;
         self.text(&format!("{}:", path.display()), &content)
     }
@@ -100,7 +120,9 @@ impl Loader {
     /// The secret in the file that a variable names, without the line end that editors and `echo` add.
     pub fn secret(&mut self, variable: &str, path: &[u8]) -> Result<Vec<u8>, SettingsError> {
         let shown = mistakes::without_credentials(path);
-        let content = text::read(Path::new(OsStr::from_bytes(path)))
+        let content = self
+            .files
+            .read(Path::new(OsStr::from_bytes(path)))
             .map_err(|error| error_at(variable, format!("cannot read {shown}: {error}")))?;
         let mut secret = content.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&content);
         while let [rest @ .., b'\r' | b'\n'] = secret {
@@ -142,6 +164,12 @@ impl Loader {
                 .map_err(|cause| fail(row.name, mistakes::bad_value(row, words, cause)))?;
             if let Some(user) = settings.users.get_mut(users_before).filter(|_| !place.is_empty()) {
                 place.clone_into(&mut user.place);
+            }
+            if row.may_hold_secrets() {
+                let directives = self.loaded.directives.entry(row.name).or_default();
+                // A secret replaces the one before it, while other rows may add up.
+                directives.retain(|_| !row.secret);
+                directives.push(words.to_vec());
             }
         } else if let Some(name) = redis_directives::find(name) {
             let verdict = redis_directives::check(name, words).map_err(|cause| {

@@ -3,6 +3,7 @@
 //! One table (`table.rs`) drives the file, the flags, the environment, CONFIG and `--help`. A new setting is a
 //! field of [`Settings`] and a row there.
 
+mod changes;
 mod command_line;
 mod environment;
 mod loader;
@@ -11,6 +12,7 @@ mod mistakes;
 mod redis_directives;
 mod row;
 mod runtime;
+mod sources;
 mod table;
 mod types;
 mod values;
@@ -26,10 +28,12 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
+pub use changes::Changes;
 pub use command_line::{Invocation, from_command_line};
 pub use loader::Loaded;
 #[cfg(feature = "internals")]
 pub use loader::from_text;
+pub use sources::Sources;
 pub use types::*;
 pub use web::WebSettings;
 
@@ -60,10 +64,13 @@ pub struct Settings {
     pub users: Vec<UserLine>,
     pub aclfile: Option<PathBuf>,
     pub acl_pubsub_default: ChannelDefault,
+    /// In lower case.
+    pub disabled_commands: Vec<String>,
     pub tls: TlsSettings,
     pub timeout: Duration,
     pub tcp_keepalive: Duration,
     pub handshake_timeout: Duration,
+    pub shutdown_delay: Duration,
     pub shutdown_timeout: Duration,
     /// Zero asks for what the file limit allows. The server then writes that figure here.
     pub maxclients: usize,
@@ -106,10 +113,12 @@ impl Default for Settings {
             users: Vec::new(),
             aclfile: None,
             acl_pubsub_default: ChannelDefault::default(),
+            disabled_commands: Vec::new(),
             tls: TlsSettings::default(),
             timeout: Duration::ZERO,
             tcp_keepalive: Duration::from_secs(300),
             handshake_timeout: Duration::from_secs(30),
+            shutdown_delay: Duration::ZERO,
             shutdown_timeout: Duration::from_secs(10),
             maxclients: 0,
             maxmemory_clients: MemoryCap::Percent(25),
@@ -158,7 +167,8 @@ impl Settings {
 
     /// Sets one setting, as the flag `--name value` would.
     pub fn apply(&mut self, name: &str, value: &str) -> Result<(), SettingsError> {
-        let mut loader = loader::Loader::new(self.clone());
+        let mut files = sources::Files::default();
+        let mut loader = loader::Loader::new(self.clone(), &mut files);
         loader.directive("", name.as_bytes(), &[value.into()])?;
         *self = loader.finish().settings;
         Ok(())

@@ -90,7 +90,6 @@ const NO_REPLICATION: &str = "fanwire cannot be a replica; see 'upstream' to rel
 const FIXED_CIPHERS: &str = "the cipher suites are fixed: forward-secret AES-GCM and ChaCha20-Poly1305";
 
 const REFUSED: &[Refused] = &[
-    refused("rename-command", None, "deny the command with an ACL rule instead, such as -config"),
     refused("tls-ciphers", Some(""), FIXED_CIPHERS),
     refused("tls-ciphersuites", Some(""), FIXED_CIPHERS),
     refused("tls-key-file-pass", Some(""), "give tls-key-file a key that is not encrypted"),

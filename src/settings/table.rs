@@ -82,6 +82,9 @@ pub(super) static ROWS: &[Row] = &[
         .get(|s| show_choice(s.acl_pubsub_default, CHANNEL_DEFAULTS))
         .help("The channels that a new user starts with.")
         .live(),
+    row("rename-command", "COMMAND \"\"", "none")
+        .many(|s, words| disabled_command(words).map(|name| s.disabled_commands.push(name)))
+        .help("Disables a command. Disabling PUBLISH also disables MPUBLISH and EVAL. May be repeated."),
     row("tls-port", "PORT", "0")
         .one(|s, v| port(v).map(|value| s.tls.port = value))
         .get(|s| show(s.tls.port))
@@ -125,6 +128,11 @@ pub(super) static ROWS: &[Row] = &[
         .one(|s, v| seconds(v).map(|value| s.handshake_timeout = value))
         .get(|s| show(s.handshake_timeout.as_secs()))
         .help("Time to finish TLS and authenticate. 0 means no limit.")
+        .live(),
+    row("shutdown-delay", "SECONDS", "0")
+        .one(|s, v| seconds(v).map(|value| s.shutdown_delay = value))
+        .get(|s| show(s.shutdown_delay.as_secs()))
+        .help("Time to go on serving after SIGTERM, while /readyz fails.")
         .live(),
     row("shutdown-timeout", "SECONDS", "10")
         .one(|s, v| seconds(v).map(|value| s.shutdown_timeout = value))

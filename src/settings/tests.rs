@@ -12,7 +12,7 @@ fn invoke(args: &[&str], env: &[(&str, &str)]) -> Result<Invocation, SettingsErr
 
 fn load(args: &[&str], env: &[(&str, &str)]) -> Result<Loaded, String> {
     match invoke(args, env).map_err(|error| error.to_string())? {
-        Invocation::Run(loaded) => Ok(loaded),
+        Invocation::Run(loaded, _) => Ok(loaded),
         other => panic!("{other:?}"),
     }
 }
@@ -113,6 +113,7 @@ fn a_bad_line_is_named_with_its_cause_and_without_passwords() {
         ("appendonly maybe", "must be 'yes' or 'no'"),
         ("hz often", "must be a number"),
         ("rename-command CONFIG hunter2", "rename-command: not supported"),
+        ("rename-command FLUSHBD \"\"", "no such command"),
         ("tls-key-file-pass hunter2", "tls-key-file-pass: not supported"),
         ("replicaof 127.0.0.1 6379", "cannot be a replica"),
         ("cluster-enabled yes", "not supported"),

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{BindAddress, MemoryCap, OutputLimit, OutputLimits, TlsSettings};
+use crate::access::is_known_command;
 
 pub(super) type Parsed<T> = Result<T, String>;
 
@@ -223,4 +224,23 @@ pub(super) fn show_output_limits(limits: &OutputLimits) -> Vec<u8> {
         format!("{class} {} {} {}", limit.hard_bytes, limit.soft_bytes, limit.soft_time.as_secs())
     });
     show(groups.join(" "))
+}
+
+/// The command that `rename-command NAME ""` disables. A new name is a kind of password, so none is repeated.
+pub(super) fn disabled_command(words: &[Vec<u8>]) -> Parsed<String> {
+    let [name, new_name] = words else {
+        return Err("give a command and then \"\", which disables it".into());
+    };
+    if !new_name.is_empty() {
+        return Err(
+            "not supported with a new name: disable the command with \"\", or deny it with an ACL rule such \
+                    as -config"
+                .into(),
+        );
+    }
+    let name = String::from_utf8_lossy(name).to_ascii_lowercase();
+    if name.contains('|') || !is_known_command(&name) {
+        return Err("Redis has no such command".into());
+    }
+    Ok(name)
 }

@@ -1,15 +1,25 @@
-//! Counters. Each thread adds to a shard of its own, and a reader sums the shards.
+//! What the server reports of itself: counters, the busiest channels, and lines about changes and logins.
+//!
+//! Counters are sharded. Each thread adds to a shard of its own, and a reader sums the shards.
 
+mod audit;
+mod hot_channels;
 mod throttle;
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
+use parking_lot::Mutex;
 
+pub use audit::{Audit, Author};
+pub use hot_channels::{Channel, Published, REPORTED_CHANNELS_MAX, Traffic};
 pub use throttle::Throttle;
 
 use crate::client::CloseReason;
+use crate::system::clock::Moment;
+use hot_channels::{HotChannels, Sampler};
 
 /// Room for every row of the command table.
 pub const COMMANDS_MAX: usize = 96;
@@ -163,22 +173,34 @@ impl Counters {
 #[derive(Debug)]
 struct Shard {
     counters: Counters,
+    sampler: Sampler,
     commands: [CommandCounters; COMMANDS_MAX],
 }
 
 #[derive(Debug)]
 pub struct Stats {
     shards: Box<[CachePadded<Shard>]>,
+    hot_channels: HotChannels,
+    audit: Audit,
+    /// By the command's name, which is from a fixed list.
+    refusals: Mutex<BTreeMap<&'static str, u64>>,
 }
 
 impl Stats {
     pub fn new(workers: usize) -> Self {
         let shard = |_| Shard {
             counters: Counters::default(),
+            sampler: Sampler::default(),
             commands: std::array::from_fn(|_| Default::default()),
         };
         // Spare shards keep the workers apart although other threads count too.
-        Self { shards: (0..(workers * 2 + 2).next_power_of_two()).map(shard).map(CachePadded::new).collect() }
+        let shards = (0..(workers * 2 + 2).next_power_of_two()).map(shard).map(CachePadded::new).collect();
+        Self {
+            shards,
+            hot_channels: HotChannels::new(Moment::now()),
+            audit: Audit::default(),
+            refusals: Mutex::default(),
+        }
     }
 
     #[inline]
@@ -200,7 +222,41 @@ impl Stats {
         &self.shard().commands[index]
     }
 
+    /// Counts messages that have been published, which made `deliveries` in all.
+    #[inline]
+    pub fn count_published<'a>(
+        &self,
+        now: Moment,
+        messages: impl ExactSizeIterator<Item = Published<'a>>,
+        deliveries: usize,
+    ) {
+        let Shard { counters, sampler, .. } = self.shard();
+        counters.messages_published.add(messages.len());
+        counters.deliveries.add(deliveries);
+        self.hot_channels.record(sampler, now, messages.len() + deliveries, messages);
+    }
+
+    /// Up to `count` channels with their traffic for each second, the busiest first.
+    pub fn hot_channels(&self, count: usize) -> Vec<(Channel, Traffic)> {
+        self.hot_channels.busiest(Moment::now(), count)
+    }
+
+    pub fn audit(&self) -> &Audit {
+        &self.audit
+    }
+
+    /// Counts a command that fanwire lacks or has been told to disable. Returns how often it has come.
+    pub fn count_refusal(&self, command: &'static str) -> u64 {
+        *self.refusals.lock().entry(command).and_modify(|count| *count += 1).or_insert(1)
+    }
+
+    /// The commands that have been refused, and how often.
+    pub fn refusals(&self) -> BTreeMap<&'static str, u64> {
+        self.refusals.lock().clone()
+    }
+
     pub fn reset(&self) {
+        self.refusals.lock().clear();
         for shard in &self.shards {
             shard.counters.reset();
             for CommandCounters { calls, nanos, rejected, failed } in &shard.commands {

@@ -103,7 +103,7 @@ fn unusable_certificates_are_named() {
 #[test]
 fn a_fault_in_the_file_is_given_with_its_line() {
     let directory = TempDir::new().unwrap();
-    for directive in ["requirepas secret", "timeout soon", "rename-command CONFIG \"\""] {
+    for directive in ["requirepas secret", "timeout soon", "rename-command CONFIG hidden"] {
         let file = write(&directory, "fanwire.conf", &format!("# comment\nport 0\n{directive}\n"));
         let reasons = ["fanwire.conf:3", directive.split(' ').next().unwrap()];
         assert_refused(&[&file], &reasons);

@@ -1,0 +1,89 @@
+//! The server's life as a process: its start, its signals and its shutdown.
+
+use std::sync::Arc;
+
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use super::log_queue::LogQueue;
+use super::logging;
+use super::reload::Reloader;
+use crate::broker::Hooks;
+use crate::server::{self, Server};
+use crate::settings::{Loaded, Sources};
+use crate::system::os;
+
+pub fn serve(loaded: Loaded, sources: Sources, log: &LogQueue) -> Result<(), String> {
+    let set_log_level = logging::start(&loaded.settings, log);
+    loaded.check_password().map_err(|error| error.to_string())?;
+    if let Some(summary) = loaded.ignored_summary() {
+        tracing::info!("{summary}");
+    }
+    loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    os::raise_open_file_limit();
+    let hooks =
+        Hooks { release_memory: Some(|| mimalloc::collect(true)), set_log_level: Some(set_log_level) };
+    let runtime = server::runtime(loaded.settings.workers)?;
+    let outcome = runtime.block_on(run(loaded, sources, hooks, log.clone()));
+    // A worker may be in the middle of something long, or hold a lane that a panic left taken.
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn run(loaded: Loaded, sources: Sources, hooks: Hooks, log: LogQueue) -> Result<(), String> {
+    let listen_for = |kind| signal(kind).map_err(|error| format!("cannot handle signals: {error}"));
+    let terminate = listen_for(SignalKind::terminate())?;
+    let interrupt = listen_for(SignalKind::interrupt())?;
+    let mut hang_up = listen_for(SignalKind::hangup())?;
+
+    let server = Server::start(loaded.settings.clone(), false, hooks, crate::web::serve)?;
+    if server.endpoints.is_empty() {
+        return Err("there is nothing to listen on: set port, tls-port or unixsocket".to_owned());
+    }
+    let hub = Arc::clone(&server.hub);
+    let settings = hub.settings();
+    tracing::info!(
+        version = env!("CARGO_PKG_VERSION"),
+        listening = server.endpoints.join(" "),
+        workers = settings.workers,
+        maxclients = settings.maxclients,
+        "ready to accept connections"
+    );
+
+    // In a task of its own, so that a file that is slow to read cannot hold up a shutdown.
+    let mut reloader = Reloader::new(sources, loaded);
+    hub.spawn(|hub| async move {
+        while hang_up.recv().await.is_some() {
+            log.reopen();
+            reloader.reload(&hub).await;
+        }
+    });
+    tokio::select! {
+        reason = hub.lifecycle().failed() => Err(reason.to_owned()),
+        () = stop_when_told(server, terminate, interrupt) => Ok(()),
+    }
+}
+
+async fn stop_when_told(server: Server, mut terminate: Signal, mut interrupt: Signal) {
+    let hub = Arc::clone(&server.hub);
+    let terminate_and_delay = async {
+        terminate.recv().await;
+        let delay = hub.settings().shutdown_delay;
+        if !delay.is_zero() {
+            hub.lifecycle().announce_shutdown();
+            tracing::info!(seconds = delay.as_secs(), "no longer ready, and serving for the shutdown-delay");
+            tokio::time::sleep(delay).await;
+        }
+    };
+    tokio::select! {
+        () = terminate_and_delay => {}
+        _ = interrupt.recv() => {}
+    }
+    tracing::info!(deadline_seconds = hub.settings().shutdown_timeout.as_secs(), "shutting down");
+    tokio::select! {
+        _ = interrupt.recv() => tracing::warn!("interrupted before every message was delivered"),
+        cut_off = server.drain() => match cut_off {
+            0 => tracing::info!("every message was delivered"),
+            clients => tracing::warn!(clients, "shutdown-timeout passed before every client had its output"),
+        },
+    }
+}
