@@ -47,6 +47,12 @@ impl Config {
         Ok(())
     }
 
+    /// Takes the certificates that `other` has read.
+    pub fn take_certificates(&mut self, other: &Self) {
+        self.tls.clone_from(&other.tls);
+        self.web_keys.tls.clone_from(&other.web_keys.tls);
+    }
+
     /// Whether a web client might have other rights than under `old`.
     pub fn differs_for_the_web(&self, old: &Self) -> bool {
         self.settings.web != old.settings.web || !self.web_keys.has_public_keys_of(&old.web_keys)

@@ -9,7 +9,6 @@ use crate::broker::{ChangedUsers, Config, Hub, Stop};
 use crate::server::fit_maxclients;
 use crate::settings::{Changes, Loaded, Settings, Sources};
 use crate::stats::Author;
-use crate::tls;
 
 const OVERTAKEN: &str = "CONFIG SET changed the same settings meanwhile; send the signal again";
 
@@ -33,9 +32,12 @@ impl Reloader {
             true => apply(hub, &Changes::default()).await,
             false => Ok(()),
         };
-        let certificates = reload_certificates(hub).await;
-
-        let outcomes = [("settings", settings), ("aclfile", users), ("certificates", certificates)];
+        let outcomes = [
+            ("settings", settings),
+            ("aclfile", users),
+            ("certificates", reload_certificates(hub).await),
+            ("token keys", reload_token_keys(hub).await),
+        ];
         for (part, outcome) in &outcomes {
             if let Err(error) = outcome {
                 tracing::error!(error, "cannot reload the {part}, so the old values stay");
@@ -76,7 +78,8 @@ async fn apply(hub: &Hub, changes: &Changes) -> Result<(), String> {
     };
     let running = hub.settings();
     let planned = changed_settings(&running)?;
-    let tls = (planned.tls != running.tls).then(|| block_in_place(|| tls::load(&planned.tls))).transpose()?;
+    let renewed =
+        (planned.tls != running.tls).then(|| read_certificates(hub, planned.clone())).transpose()?;
     let aclfile_users = block_in_place(|| read_aclfile(&planned))?;
 
     let mut changed_users = Vec::new();
@@ -96,8 +99,8 @@ async fn apply(hub: &Hub, changes: &Changes) -> Result<(), String> {
         changed_users = users.differences_from(&config.users).map(<[u8]>::to_vec).collect();
         config.users = users;
         config.settings = Arc::new(settings);
-        if let Some(tls) = &tls {
-            config.tls.clone_from(tls);
+        if let Some(renewed) = &renewed {
+            config.take_certificates(renewed);
         }
         Ok(())
     })
@@ -115,14 +118,29 @@ fn read_aclfile(settings: &Settings) -> Result<Option<Users>, String> {
     settings.load_users().map(Some).map_err(|error| error.to_string())
 }
 
+/// A copy of the configuration, with these settings and the certificates that they name.
+fn read_certificates(hub: &Hub, settings: Settings) -> Result<Config, String> {
+    let mut config = Config { settings: Arc::new(settings), ..Config::clone(&hub.config()) };
+    block_in_place(|| config.reload_tls()).map(|()| config)
+}
+
 async fn reload_certificates(hub: &Hub) -> Result<(), String> {
-    let running = hub.settings();
-    let tls = block_in_place(|| tls::load(&running.tls))?;
+    let renewed = read_certificates(hub, Settings::clone(&hub.settings()))?;
     edit_config(hub, |config| {
         // A CONFIG SET that came in between has read its own files.
-        if config.settings.tls == running.tls {
-            config.tls.clone_from(&tls);
+        if config.settings.tls == renewed.settings.tls {
+            config.take_certificates(&renewed);
         }
+        Ok(())
+    })
+    .await
+}
+
+async fn reload_token_keys(hub: &Hub) -> Result<(), String> {
+    let mut renewed = hub.config().web_keys.clone();
+    block_in_place(|| renewed.reload_public_keys(&hub.settings()))?;
+    edit_config(hub, |config| {
+        config.web_keys.public_keys.clone_from(&renewed.public_keys);
         Ok(())
     })
     .await
