@@ -15,6 +15,7 @@ pub struct Lifecycle {
     started: Moment,
     run_id: String,
     is_shutdown_announced: AtomicBool,
+    is_input_paused: AtomicBool,
     is_stopping: AtomicBool,
     failure: SetOnce<String>,
 }
@@ -27,6 +28,7 @@ impl Lifecycle {
             started: Moment::now(),
             run_id: format!("{:016x}{:016x}{:08x}", random(), random(), random() as u32),
             is_shutdown_announced: AtomicBool::new(false),
+            is_input_paused: AtomicBool::new(false),
             is_stopping: AtomicBool::new(false),
             failure: SetOnce::new(),
         }
@@ -48,6 +50,16 @@ impl Lifecycle {
 
     pub fn is_shutdown_announced(&self) -> bool {
         self.is_shutdown_announced.load(Ordering::SeqCst) || self.is_stopping()
+    }
+
+    /// From now on connections take no requests, and stay open until the server stops.
+    pub fn pause_input(&self) {
+        self.is_input_paused.store(true, Ordering::SeqCst);
+    }
+
+    #[inline]
+    pub fn is_input_paused(&self) -> bool {
+        self.is_input_paused.load(Ordering::SeqCst)
     }
 
     pub(super) fn mark_stopping(&self) {

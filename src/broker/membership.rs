@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use super::upstream::Hold;
-use super::{Allowance, Batch, Change, Hub, Output, Rejection, Stop, is_reserved};
+use super::{Allowance, Batch, Change, Hub, Output, Rejection, Stop, is_reserved, roll_call};
 use crate::budget::Budget;
 use crate::client::{Client, Subscriptions};
 use crate::delivery::Chore;
@@ -161,6 +161,9 @@ impl Hub {
         copy_bytes: usize,
         allowance: &mut Allowance,
     ) -> Result<(), Stop> {
+        if names.clone().any(|(kind, name)| roll_call::is_its_channel(kind, name)) {
+            return Err(Rejection::ReservedForNodes.into());
+        }
         let limit = self.config().settings.max_subscriptions;
         let held = &output.client.subscriptions;
         let room = limit.saturating_sub(held.count());

@@ -19,6 +19,7 @@ mod output;
 mod publish;
 mod readiness;
 mod revocation;
+pub mod roll_call;
 mod scheduler;
 pub mod upstream;
 

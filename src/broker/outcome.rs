@@ -29,6 +29,8 @@ pub enum Rejection {
     OutOfMemory,
     #[error("too many subscriptions: max-subscriptions is {0}")]
     TooManySubscriptions(usize),
+    #[error("the roll call's channel is reserved for relay nodes")]
+    ReservedForNodes,
     #[error("the client was closed")]
     Closed,
     #[error("{}", .0.0)]

@@ -8,6 +8,7 @@ use ahash::HashSet;
 use bytes::Bytes;
 
 use super::batch::{Lists, Routable, find_lists};
+use super::roll_call::{self, RollCall};
 use super::{Allowance, Batch, CLIENT_STEPS, Hub, Message, Pace, Rejection, Stop, is_reserved};
 use crate::budget::{Budget, Exhausted};
 use crate::client::{Client, CloseReason};
@@ -19,6 +20,12 @@ use crate::system::clock::Moment;
 
 /// What the copy of a message for the upstream takes beside its bytes, with its answer.
 const FORWARDED_BYTES: usize = 192;
+
+/// More than any upstream takes at one instant by default. The link knows the exact limit.
+const BATCH_BYTES_MAX: usize = 1 << 30;
+
+/// The error code of a request that failed for want of a working upstream, and may succeed later.
+pub const DOWN: &str = "UPSTREAMDOWN";
 
 pub type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 
@@ -102,6 +109,13 @@ pub struct Relayed<'a> {
     pub payload: &'a [u8],
 }
 
+impl Relayed<'_> {
+    #[inline]
+    pub fn is_roll_call(&self) -> bool {
+        roll_call::is_its_channel(self.kind, self.name)
+    }
+}
+
 impl Routable for Relayed<'_> {
     fn kind(&self) -> Kind {
         self.kind
@@ -135,9 +149,9 @@ impl Routable for Relayed<'_> {
             Kind::Pattern => Via::Pattern(self.name),
             Kind::Shard => Via::Shard,
         };
-        lists.extend(
-            routes.get(self.kind, self.name).filter(|_| !is_reserved(self.channel)).map(|list| (via, list)),
-        );
+        // Only the links of nodes below can subscribe to the roll call.
+        let passes = !is_reserved(self.channel) || self.is_roll_call();
+        lists.extend(routes.get(self.kind, self.name).filter(|_| passes).map(|list| (via, list)));
         Ok(())
     }
 }
@@ -147,6 +161,7 @@ pub(super) struct UpstreamState {
     upstream: OnceLock<Arc<dyn Upstream>>,
     /// Written under the control plane.
     gaps: AtomicU64,
+    pub roll_call: RollCall,
 }
 
 impl Hub {
@@ -172,6 +187,14 @@ impl Hub {
         routes: &Routes,
         allowance: &mut Allowance,
     ) -> Result<Vec<Forwarded>, Stop> {
+        if batch == Batch::Atomic {
+            let bytes = messages.iter().map(|message| Forwarded::bytes_for(message.channel, message.payload));
+            if messages.len() > 1 && bytes.fold(0, usize::saturating_add) > BATCH_BYTES_MAX {
+                let refusal =
+                    Refusal("ERR batch too large for the upstream, with its channel for each message".into());
+                return Err(Rejection::Upstream(refusal).into());
+            }
+        }
         let (mut copies, mut lists) = (Vec::<Forwarded>::new(), Lists::new());
         for (at, message) in messages.iter().enumerate() {
             let bytes = Forwarded::bytes_for(message.channel, message.payload);

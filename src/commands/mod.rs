@@ -14,6 +14,7 @@ mod keyless;
 mod pipeline;
 mod publish;
 mod pubsub;
+mod roll_call;
 mod row;
 mod script;
 mod subscribe;

@@ -1,9 +1,11 @@
-//! `PUBSUB`. Each subcommand reads one snapshot of the routes, so its figures are exact.
+//! `PUBSUB`. Each subcommand reads one snapshot of the routes, so its figures are exact, unless it counts by roll call.
 
 use super::Action::Run;
-use super::{Command, Error, Reply, insight};
+use super::{Command, Error, Reply, insight, roll_call};
 use crate::access::Categories as In;
+use crate::broker::upstream::Refusal;
 use crate::budget::{Budget, Exhausted};
+use crate::protocol::Replies;
 use crate::routing::glob;
 use crate::routing::{Kind, Name, NameMap};
 use crate::session::Turn;
@@ -69,13 +71,50 @@ fn count(turn: &mut Turn<'_>, kind: Kind, args: &[&[u8]]) -> Reply {
     let names = &args[2..];
     turn.spend(names.len() * 4 * NAME_STEPS)?;
     turn.reserve_reply(names.iter().map(|name| name.len() + NAME_REPLY_BYTES).sum())?;
-    let (routes, replies) = (turn.steady_routes()?, turn.replies());
-    replies.array(names.len() * 2);
-    for name in names {
-        replies.bulk(name);
-        replies.integer(routes.get(kind, name).map_or(0, |list| list.count()));
+    if turn.hub.roll_call().is_needed_to_count(names) {
+        return count_on_all_nodes(turn, kind, names);
     }
+    let routes = turn.steady_routes()?;
+    write_counts(
+        turn.replies(),
+        names.iter().map(|&name| (name, routes.get(kind, name).map_or(0, |list| list.count()))),
+    );
     Ok(())
+}
+
+fn count_on_all_nodes(turn: &mut Turn<'_>, kind: Kind, names: &[&[u8]]) -> Reply {
+    roll_call::check_may_wait(turn)?;
+    let held_bytes =
+        names.iter().map(|name| size_of::<(Name, usize)>() + 2 * name.len() + NAME_REPLY_BYTES).sum();
+    turn.reserve_reply(held_bytes)?;
+    turn.session.output.set_waiting_bytes(held_bytes);
+    let names: Vec<Name> = names.iter().map(|&name| name.into()).collect();
+    turn.then(move |hub, session| {
+        Box::pin(async move {
+            match hub.roll_call().count(kind, &names).await {
+                Ok(counts) => {
+                    let writing = hub.work(|allowance| {
+                        allowance.expect(names.len() * NAME_STEPS + Budget::steps_for_bytes(held_bytes))?;
+                        let pairs = names.iter().map(|name| &name[..]).zip(counts.iter().copied());
+                        write_counts(&mut session.output.replies, pairs);
+                        Ok(())
+                    });
+                    writing.await.expect("work that is expected is never refused");
+                }
+                Err(Refusal(error)) => session.reply_with_error(hub, error),
+            }
+            session.output.set_waiting_bytes(0);
+        })
+    });
+    Ok(())
+}
+
+fn write_counts<'a>(replies: &mut Replies, counts: impl ExactSizeIterator<Item = (&'a [u8], usize)>) {
+    replies.array(counts.len() * 2);
+    for (name, count) in counts {
+        replies.bulk(name);
+        replies.integer(count);
+    }
 }
 
 fn count_patterns(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {

@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use super::Action::{Broadcast, Publish, PublishMany, Run, Subcommands, Subscribe, Unsubscribe};
 use super::{Action, Command, Error, Flags, Reply};
 use super::{
-    acl, client, command, config, connection, info, keyless, publish, pubsub, script, subscribe, transaction,
+    acl, client, command, config, connection, info, keyless, publish, pubsub, roll_call, script, subscribe,
+    transaction,
 };
 use crate::access::Categories as In;
 use crate::routing::Kind;
@@ -106,6 +107,8 @@ pub(super) static COMMANDS: &[Command] = &[
     Command::new("time", 1, Run(info::time), &[In::FAST]).doc("", "Gives the server's clock."),
     Command::new("role", 1, Run(info::role), &[In::ADMIN, In::FAST, In::DANGEROUS])
         .doc("", "Says that this server is a master."),
+    Command::new("rollcall", -2, Subcommands(roll_call::SUBCOMMANDS, None), &[In::SLOW])
+        .doc("", "Carries subscriber counts between relay nodes."),
     Command::new("flushall", -1, Run(keyless::flush_keys), FLUSHING)
         .doc(keyless::FLUSH_SYNTAX, keyless::FLUSH_SUMMARY),
     Command::new("flushdb", -1, Run(keyless::flush_keys), FLUSHING)

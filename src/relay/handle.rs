@@ -7,8 +7,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 
 use super::interest::{Interest, Key, Keys, Leftover};
-use super::link::{DOWN, Pacer, Publish, Receipt};
-use crate::broker::upstream::{Forwarded, Refusal};
+use super::link::{Pacer, Publish, Receipt};
+use crate::broker::upstream::{DOWN, Forwarded, Refusal};
 use crate::budget::{Charge, Meter};
 
 /// Publishers wait while this much is on its way to the upstream and back. It fills a 10 Gbit/s link with a
@@ -26,6 +26,8 @@ pub struct LinkHandle {
     pub interest: Mutex<Interest>,
     /// Says that the table has names to ask for or to release.
     pub has_work: Notify,
+    /// Says that a shutdown waits for the room.
+    pub drain_began: Notify,
     publishes: mpsc::Sender<Publish>,
     room: Arc<Semaphore>,
     meter: Arc<Meter>,
@@ -46,6 +48,7 @@ impl LinkHandle {
         let handle = Self {
             interest: Mutex::new(Interest::new(Instant::now())),
             has_work: Notify::new(),
+            drain_began: Notify::new(),
             publishes,
             room: Arc::new(Semaphore::new(ROOM_BYTES)),
             meter: meter.clone(),
@@ -94,6 +97,7 @@ impl LinkHandle {
 
     /// Resolves once no publish, and no copy of one, is on its way. Later ones fail.
     pub async fn drain(&self) {
+        self.drain_began.notify_one();
         let _all = self.room.acquire_many(ROOM_BYTES as u32).await;
         self.room.close();
     }

@@ -3,18 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
+use super::handle::LinkHandle;
 use super::heartbeat::Silence;
 use super::node::Totals;
 use super::url::Address;
 use crate::broker::Hub;
-use crate::broker::upstream::{Forwarded, Refusal, Relayed};
+use crate::broker::upstream::{DOWN, Forwarded, Refusal, Relayed};
 use crate::budget::Budget;
 use crate::routing::{Kind, Name};
-
-/// The error code of a command that failed for want of a working upstream, and may succeed later.
-pub const DOWN: &str = "UPSTREAMDOWN";
 
 /// The codes with which Redis tells of a state that passes. They say nothing about a name or a message.
 const PASSING_CODES: [&str; 7] =
@@ -123,6 +122,8 @@ pub struct LinkContext {
     /// Of the connection that brings messages. Any bytes end it, as a pong may be behind a long backlog.
     pub silence: Silence,
     pub totals: Arc<Totals>,
+    pub handle: Arc<LinkHandle>,
+    pub roll_call_replies: mpsc::Sender<Bytes>,
 }
 
 impl LinkContext {
@@ -133,6 +134,12 @@ impl LinkContext {
         }
         self.totals.count_in(messages.len());
         let delivery = async {
+            for note in messages.iter().filter(|message| message.is_roll_call()) {
+                if let Some(reply) = self.hub.roll_call().hear(note.payload) {
+                    _ = self.roll_call_replies.try_send(reply);
+                }
+                tokio::task::coop::consume_budget().await;
+            }
             self.hub.deliver_relayed(messages).await;
             // A lane's task that was just woken sits in this worker's private slot until this task steps aside.
             tokio::task::yield_now().await;

@@ -13,6 +13,7 @@ mod names;
 mod nats;
 mod node;
 mod redis;
+mod roll_call;
 mod supervisor;
 mod tls;
 mod url;

@@ -12,8 +12,8 @@ use tokio::sync::{mpsc, oneshot};
 use super::handle::LinkHandle;
 use super::interest::{Key, TICK};
 use super::link::{NameRequest, Verb, is_passing};
-use crate::broker::Hub;
 use crate::broker::upstream::Refusal;
+use crate::broker::{Hub, roll_call};
 use crate::routing::{Kind, Name};
 
 pub struct NameSync<'a> {
@@ -44,7 +44,7 @@ impl NameSync<'_> {
     }
 
     async fn subscribe(&self, keys: Vec<Key>) {
-        let groups = by_kind(&keys).map(|(kind, names)| self.subscribe_together(kind, names));
+        let groups = in_groups(&keys).into_iter().map(|(kind, names)| self.subscribe_together(kind, names));
         let answers = join_all(groups).await.concat();
         self.link.interest.lock().settle(answers, Instant::now());
     }
@@ -68,7 +68,8 @@ impl NameSync<'_> {
             let mut interest = self.link.interest.lock();
             keys.retain(|key| interest.forget(key));
         }
-        let requests = by_kind(&keys).map(|(kind, names)| self.request(Verb::Unsubscribe, kind, names));
+        let requests =
+            in_groups(&keys).into_iter().map(|(kind, names)| self.request(Verb::Unsubscribe, kind, names));
         for Refusal(reason) in join_all(requests).await.into_iter().filter_map(Result::err) {
             tracing::debug!(reason, "the upstream keeps subscriptions that this node no longer needs");
         }
@@ -85,7 +86,13 @@ impl NameSync<'_> {
     }
 }
 
-fn by_kind(keys: &[Key]) -> impl Iterator<Item = (Kind, Vec<Name>)> + use<> {
-    let names = |kind| keys.iter().filter(|key| key.0 == kind).map(|key| key.1.clone()).collect::<Vec<_>>();
-    Kind::ALL.map(|kind| (kind, names(kind))).into_iter().filter(|(_, names)| !names.is_empty())
+/// The names that can share a command. A fanwire has a command of its own for the roll call's channel.
+fn in_groups(keys: &[Key]) -> Vec<(Kind, Vec<Name>)> {
+    let (apart, others): (Vec<_>, Vec<_>) =
+        keys.iter().partition(|(kind, name)| roll_call::is_its_channel(*kind, name));
+    let names = |kind| others.iter().filter(|key| key.0 == kind).map(|key| key.1.clone()).collect::<Vec<_>>();
+    let mut groups: Vec<_> = Kind::ALL.map(|kind| (kind, names(kind))).into();
+    groups.extend(apart.into_iter().map(|(kind, name)| (*kind, vec![name.clone()])));
+    groups.retain(|(_, names)| !names.is_empty());
+    groups
 }

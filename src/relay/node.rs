@@ -117,10 +117,13 @@ impl Node {
         atomic: bool,
     ) -> Result<Vec<Result<(), Refusal>>, Refusal> {
         let (link, _) = self.link().await?;
-        if self.is_draining.load(Relaxed) {
-            return Err(Refusal(format!("ERR {}", Rejection::ShuttingDown)));
+        let outcome =
+            if self.is_draining.load(Relaxed) { Err(down()) } else { link.publish(messages, atomic).await };
+        // One that was still waiting for room when the drain began was not sent either.
+        if self.is_draining.load(Relaxed) && outcome == Err(down()) {
+            return Err(Refusal(Rejection::ShuttingDown.reply()));
         }
-        let results = link.publish(messages, atomic).await?;
+        let results = outcome?;
         let taken = results.iter().filter(|result| result.is_ok()).count();
         self.totals.messages_out.fetch_add(taken as u64, Relaxed);
         Ok(results)

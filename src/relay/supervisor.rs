@@ -1,6 +1,5 @@
 //! The life of links: connect, resubscribe, serve, announce the gap, back off, and again.
 
-use std::convert::Infallible;
 use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -13,6 +12,7 @@ use super::interest::{Keys, Leftover};
 use super::link::{Accept, ConnectError, Connector, Link, LinkContext, Pacer, Requests, is_passing, timeout};
 use super::names::NameSync;
 use super::node::Node;
+use super::roll_call;
 use super::url::Address;
 use crate::broker::upstream::Refusal;
 use crate::broker::{Hub, is_reserved};
@@ -78,12 +78,24 @@ impl<C: Connector> Supervisor<C> {
 
         let (requests, names) = mpsc::channel(QUEUED_NAME_REQUESTS_MAX);
         let name_sync = NameSync { hub, link: &handle, requests };
-        let context =
-            LinkContext { hub: hub.clone(), silence: Silence::default(), totals: node.totals.clone() };
+        let (roll_call_replies, replies) = mpsc::channel(roll_call::QUEUED_REPLIES_MAX);
+        let context = LinkContext {
+            hub: hub.clone(),
+            silence: Silence::default(),
+            totals: node.totals.clone(),
+            handle: handle.clone(),
+            roll_call_replies,
+        };
+        let opening = async {
+            match restore(hub, node, &handle, to_restore, &address).await {
+                Ok(()) => match roll_call::attend(hub, replies).await {},
+                Err(Refusal(reason)) => reason,
+            }
+        };
         let mut better = None;
         let reason = tokio::select! {
             biased;
-            Err(Refusal(reason)) = restore(hub, node, &handle, to_restore, &address) => reason,
+            reason = opening => reason,
             reason = context.silence.exceeds(|| timeout(hub)) => reason,
             link = servers.find_better(hub, &address, drawback) => {
                 format!("the node moves to {}", better.insert(link).address())
@@ -170,7 +182,7 @@ async fn restore(
     link: &Arc<LinkHandle>,
     keys: &mut Keys,
     address: &str,
-) -> Result<Infallible, Refusal> {
+) -> Result<(), Refusal> {
     let resubscribed = keys.len();
     let held = link.hold(keys.clone()).await?;
     let refusals = held.refusals(usize::MAX).await;
@@ -187,7 +199,7 @@ async fn restore(
     node.open(hub, link, resubscribed > 0).await;
     *keys = Keys::default();
     tracing::info!(address, resubscribed, "upstream link is up");
-    std::future::pending().await
+    Ok(())
 }
 
 async fn still_used(hub: &Hub, leftovers: impl Iterator<Item = Leftover>) -> Keys {

@@ -207,6 +207,9 @@ impl Connection {
         if self.hub.lifecycle().is_stopping() {
             return pause(Pause::End(CloseReason::Shutdown));
         }
+        if self.hub.lifecycle().is_input_paused() {
+            return Poll::Pending;
+        }
         let unsent = self.session.output.unsent().len() + self.client().backlog_bytes.get();
         if unsent > 0 && unsent > self.unsent_bytes_max() && self.client().closure().is_none() {
             return Poll::Pending;

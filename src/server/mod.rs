@@ -105,7 +105,14 @@ impl Server {
         self.accepting.shutdown().await;
         let deadline = tokio::time::Instant::now() + self.hub.settings().shutdown_timeout;
         if let Some(upstream) = self.hub.upstream() {
-            let _ = tokio::time::timeout_at(deadline, upstream.drain()).await;
+            // Clients retry after a close, but not after an error. So none is read while the copies of what has
+            // been answered come back.
+            self.hub.lifecycle().pause_input();
+            let leaving = async {
+                self.hub.roll_call().leave().await;
+                upstream.drain().await;
+            };
+            let _ = tokio::time::timeout_at(deadline, leaving).await;
         }
         self.hub.begin_shutdown().await;
         let _ = tokio::time::timeout_at(deadline, self.hub.clients().emptied()).await;

@@ -5,7 +5,7 @@
 use super::turn::{Answers, Turn};
 use super::{Error, Session};
 use crate::broker::upstream::{Forwarded, Refusal};
-use crate::broker::{Batch, Hub, Message, Stop};
+use crate::broker::{Batch, Hub, Message, Rejection, Stop};
 use crate::protocol::Replies;
 use crate::routing::{Kind, Name};
 
@@ -95,6 +95,10 @@ impl Turn<'_> {
             Box::pin(async move {
                 let upstream = hub.upstream().expect("only a relay forwards");
                 let results = upstream.forward(messages, batch == Batch::Atomic).await;
+                if matches!(results.first(), Some(Err(Refusal(text))) if *text == Rejection::ShuttingDown.reply()) {
+                    // These were read just as the shutdown began. Like those that were not, they end in a close.
+                    std::future::pending::<()>().await;
+                }
                 session.output.set_waiting_bytes(0);
                 answers.release(&results, hub, session);
             })

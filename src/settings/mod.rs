@@ -92,6 +92,7 @@ pub struct Settings {
     /// May hold credentials.
     pub upstream: Option<String>,
     pub link: LinkSettings,
+    pub pubsub_counts: CountScope,
     /// Absolute. The other paths have already been joined to it.
     pub dir: Option<PathBuf>,
     pub config_file: Option<PathBuf>,
@@ -138,6 +139,7 @@ impl Default for Settings {
             logfile: None,
             upstream: None,
             link: LinkSettings::default(),
+            pubsub_counts: CountScope::Node,
             dir: None,
             config_file: None,
             refusal_unless_relay: None,

@@ -6,7 +6,7 @@ use tracing::level_filters::LevelFilter;
 
 use super::row::{Row, row};
 use super::values::*;
-use super::{AuthClients, LogFormat, MB, SlowPolicy, WORKERS_MAX, web};
+use super::{AuthClients, CountScope, LogFormat, MB, SlowPolicy, WORKERS_MAX, web};
 use crate::access::{ChannelDefault, UserLine};
 
 pub(super) fn find(name: &[u8]) -> Option<&'static Row> {
@@ -19,6 +19,7 @@ const AUTH_CLIENTS: Choices<AuthClients> =
     &[("no", AuthClients::No), ("yes", AuthClients::Yes), ("optional", AuthClients::Optional)];
 const SLOW_POLICIES: Choices<SlowPolicy> =
     &[("disconnect", SlowPolicy::Disconnect), ("drop-oldest", SlowPolicy::DropOldest)];
+const COUNT_SCOPES: Choices<CountScope> = &[("node", CountScope::Node), ("all", CountScope::All)];
 const LOG_LEVELS: Choices<LevelFilter> = &[
     ("debug", LevelFilter::TRACE),
     ("verbose", LevelFilter::DEBUG),
@@ -299,4 +300,8 @@ pub(super) static ROWS: &[Row] = &[
         .one(|s, v| utf8(v).map(|value| s.link.subject_prefix = value))
         .get(|s| show(&s.link.subject_prefix))
         .help("What the NATS subject of every channel starts with."),
+    row("pubsub-counts", "node|all", "node")
+        .one(|s, v| choice(v, COUNT_SCOPES).map(|value| s.pubsub_counts = value))
+        .get(|s| show_choice(s.pubsub_counts, COUNT_SCOPES))
+        .help("Whose subscribers PUBSUB NUMSUB and SHARDNUMSUB count: this node's, or every node's."),
 ];

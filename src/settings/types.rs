@@ -38,6 +38,13 @@ impl Default for TlsSettings {
     }
 }
 
+/// Whose subscribers `PUBSUB NUMSUB` counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CountScope {
+    Node,
+    All,
+}
+
 /// The `upstream-*` settings: how a relay reaches its upstream.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct LinkSettings {

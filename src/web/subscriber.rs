@@ -355,6 +355,7 @@ impl From<Rejection> for Problem {
                 Status::Unavailable.because("the upstream is down")
             }
             Rejection::Upstream(_) => Status::Forbidden.because("the upstream refuses this name"),
+            Rejection::ReservedForNodes => Status::Forbidden.because(rejection.to_string()),
         }
     }
 }

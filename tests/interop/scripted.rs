@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::secured::{PASSWORD, Secured};
-use crate::support::peers::tool;
-use crate::support::{Process, Server};
+use crate::support::peers::{Peer, tool};
+use crate::support::{Process, Server, eventually};
 
 struct Suite {
     command: Command,
@@ -43,6 +43,17 @@ impl Suite {
             .env("BROKER_CA_FILE", &secured.client.ca_cert_file)
             .env("CLIENT_CERT_FILE", &secured.client.cert_file)
             .env("CLIENT_KEY_FILE", &secured.client.key_file);
+        self.run();
+    }
+
+    /// The suite finds the nodes in `NODE_URLS`.
+    fn passes_on_three_nodes(mut self, upstream: &str) {
+        let nodes = [(); 3].map(|()| Server::start(&["--upstream", upstream, "--pubsub-counts", "all"]));
+        for node in &nodes {
+            eventually("the node has joined", || node.client().call("PUBSUB NUMSUB c").to_string() == "c 0");
+        }
+        let urls = nodes.each_ref().map(|node| format!("redis://{}", node.address()));
+        self.command.env("BROKER_URL", &urls[0]).env("NODE_URLS", urls.join(" "));
         self.run();
     }
 
@@ -85,4 +96,13 @@ suites! {
     ioredis: Suite::node("ioredis.test.js"),
     node_redis: Suite::node("node-redis.test.js"),
     socket_io: Suite::node("socket-io.test.js"),
+}
+
+#[test]
+#[ignore = "needs Node clients, Redis and NATS: run scripts/test"]
+fn socket_io_finds_every_server_across_three_nodes() {
+    let (fanwire, redis, nats) = (Server::start(&[]), Peer::redis(&[]), Peer::nats(&[]));
+    for (scheme, address) in [("redis", fanwire.address()), ("redis", redis.addr()), ("nats", nats.addr())] {
+        Suite::node("socket-io-fleet.test.js").passes_on_three_nodes(&format!("{scheme}://{address}"));
+    }
 }

@@ -6,6 +6,7 @@ mod node;
 mod proxy;
 mod scenarios;
 
+mod counts;
 mod on_fanwire;
 mod on_nats;
 mod on_nats_with_access;

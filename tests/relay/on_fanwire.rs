@@ -180,7 +180,8 @@ fn info_and_metrics_show_the_link() {
 #[test]
 fn shutdown_delivers_what_was_counted() {
     let upstream = fanwire(&[]);
-    scenarios::shutdown_delivers_what_was_counted(&url("redis", &upstream));
+    let slow = Proxy::slow(upstream.port(), Duration::ZERO, Duration::from_millis(10));
+    scenarios::shutdown_delivers_what_was_counted(&slow.url());
 }
 
 #[test]
@@ -221,4 +222,30 @@ fn names_beyond_max_subscriptions_never_reach_the_upstream() {
     let node = node::start(&url("redis", &upstream), &["--max-subscriptions", "2"]);
     assert_error(&node.client().call("SUBSCRIBE a b c"), "max-subscriptions");
     assert!(!Client::tcp(upstream.addr()).call("INFO commandstats").text().contains("cmdstat_subscribe"));
+}
+
+#[test]
+fn inline_publishes_are_carried_out_though_their_client_has_left() {
+    let upstream = fanwire(&[]);
+    let node =
+        node::start(&Proxy::slow(upstream.port(), Duration::from_millis(10), Duration::ZERO).url(), &[]);
+    let mut listener = subscriber(&node, &["c"]);
+    // Each ECHO waits for the publish before it, so the later replies meet a connection that is gone.
+    for between in ["", "ECHO x\r\n"] {
+        let lines: String = (0..5).map(|number| format!("PUBLISH c {number}\r\n{between}")).collect();
+        node.client().send_raw(lines.as_bytes());
+        (0..5).for_each(|number| listener.expect(&format!("message c {number}")));
+    }
+}
+
+#[test]
+fn inline_publishes_are_pipelined() {
+    const PUBLISHES: u64 = 5000;
+    let upstream = fanwire(&[]);
+    let node = node::start(&url("redis", &upstream), &[]);
+    let mut client = node.client();
+    client.send_raw(&b"PUBLISH c x\r\n".repeat(PUBLISHES as usize));
+    (0..PUBLISHES).for_each(|_| client.expect("0"));
+    let reads = Client::tcp(upstream.addr()).info("total_reads_processed");
+    assert!(reads < PUBLISHES / 5, "the upstream took them in {reads} reads");
 }

@@ -104,7 +104,7 @@ fn uses_tls() {
 #[test]
 #[ignore = "needs NATS: run scripts/test"]
 fn a_forbidden_subject_fails_only_those_who_ask_for_it() {
-    let (_upstream, url) = nats_allowing(r#""fanwire.open.>""#);
+    let (_upstream, url) = nats_allowing(r#""fanwire.open.>", "_INBOX.>""#);
     let node = node::start(&url, &[]);
     let mut listener = subscriber(&node, &["open.a"]);
     let mut client = node.client();

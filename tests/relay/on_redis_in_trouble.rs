@@ -26,7 +26,6 @@ fn subscribers_outlast_a_server_that_is_out_of_memory() {
     let mut listener = subscriber(&node, &[LOST, "c"]);
     let mut admin = Client::tcp(upstream.addr());
     admin.check("CONFIG SET maxmemory 1", "OK");
-    assert_error(&node.client().call("SUBSCRIBE new"), "UPSTREAMDOWN OOM");
     admin.check("CLIENT KILL TYPE pubsub", "1");
     listener.expect(GAP_NOTICE);
     node.wait_for_log("broke while resubscribing");
@@ -34,6 +33,8 @@ fn subscribers_outlast_a_server_that_is_out_of_memory() {
     listener.expect(GAP_NOTICE);
     admin.publish("c", "x");
     listener.expect("message c x");
+    admin.check("CONFIG SET maxmemory 1", "OK");
+    assert_error(&node.client().call("SUBSCRIBE new"), "UPSTREAMDOWN OOM");
 }
 
 #[test]
@@ -114,7 +115,7 @@ fn a_password_in_a_file_may_rotate() {
 fn takes_the_urls_that_client_libraries_take() {
     let upstream = Peer::redis(&["--requirepass", "secret", "--user", "open", "on", "nopass", "&*", "+@all"]);
     for url in [
-        "valkey://:secret@HOST\n",
+        "valkey://:secret@HOST, HOST\n",
         "redis://open@HOST",
         "redis://open:@HOST/0?protocol=3",
         "redis://secret@HOST",

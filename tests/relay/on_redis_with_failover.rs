@@ -135,7 +135,7 @@ fn follows_the_master_behind_one_address() {
 #[ignore = "needs Redis: run scripts/test"]
 fn prefers_a_master_and_keeps_looking_for_one_from_a_replica() {
     let [master, replica] = replicated(&[]);
-    let with_choice = node::start(&format!("redis://{}, {}", replica.addr(), master.addr()), &[]);
+    let with_choice = node::start(&format!("redis://{},{}", replica.addr(), master.addr()), &[]);
     assert_eq!(node::link_field(&with_choice, "upstream_address"), master.addr().to_string());
 
     let address = Proxy::to(&[replica.port()]);

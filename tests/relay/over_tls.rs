@@ -73,7 +73,8 @@ fn a_self_signed_certificate_is_trusted_if_it_is_the_ca_file_and_in_date() {
     let mut params = as_authority(&["localhost"]);
     let (files, other) = (Files::self_signed(&params), Files::self_signed(&params));
     let (_upstream, url) = files.serve();
-    is_let_in(&format!("{url}?ssl_cert_reqs=required"), &files.trust());
+    is_let_in(&url, &files.trust());
+    is_let_in(&format!("{url}?ssl_cert_reqs=required").replace("rediss", "valkeys"), &files.trust());
     is_shut_out(&url, &other.trust(), "put that very certificate in upstream-ca-cert-file");
     is_shut_out(&url.replace("localhost", "127.0.0.1"), &files.trust(), "upstream-verify-hostname no");
 
@@ -116,7 +117,7 @@ fn the_node_s_own_certificate_may_be_version_1() {
     let _upstream = Peer::redis(&[own, ["--tls-port", &port, "--tls-ca-cert-file", &certificate]].concat());
     let own = ["--upstream-cert-file", &certificate, "--upstream-key-file", &key];
     let trust = ["--upstream-ca-cert-file", &server.ca_cert_file];
-    is_let_in(&format!("valkeys://localhost:{port}"), &[&own[..], &trust].concat());
+    is_let_in(&format!("rediss://localhost:{port}"), &[&own[..], &trust].concat());
 }
 
 #[test]

@@ -297,7 +297,7 @@ fn assert_keeps_secrets(node: &Server) {
     }
 }
 
-/// The copies of answered publishes are still on their way back when the signal comes.
+/// The copies of answered publishes are still on their way back when the signal comes. No publish gets an error.
 pub fn shutdown_delivers_what_was_counted(url: &str) {
     let mut node = node::start(url, &["--shutdown-timeout", "600"]);
     let (mut listener, mut publisher) = (subscriber(&node, &["c"]), node.client());
@@ -311,9 +311,7 @@ pub fn shutdown_delivers_what_was_counted(url: &str) {
             }
             for _ in 0..PIPELINE {
                 let Some(reply) = publisher.try_read() else { return counted };
-                if reply.to_string() != "1" {
-                    return counted;
-                }
+                assert_eq!(reply.to_string(), "1");
                 counted += 1;
             }
         }

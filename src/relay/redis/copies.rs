@@ -23,7 +23,9 @@ impl CopiesInFlight {
         if let Some(earlier) = held.take() {
             room.merge(earlier);
         }
-        if held.insert(room).num_permits() >= SPARE_BYTES {
+        // With none left, a publisher or a shutdown is waiting for it.
+        let is_awaited = room.semaphore().available_permits() == 0;
+        if held.insert(room).num_permits() >= SPARE_BYTES || is_awaited {
             self.ping_is_due.notify_one();
         }
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::login::Endpoint;
 use super::resp::{Reply, call};
 use super::server::{ServerFacts, run_id};
+use crate::broker::roll_call::LINK_CHANNEL_PREFIX;
 use crate::budget::Meter;
 use crate::relay::wire::Wire;
 use crate::settings::Settings;
@@ -52,7 +53,7 @@ impl Fingerprint {
         if let Some(run_id) = &facts.run_id {
             return Ok(Self::RunId(run_id.clone()));
         }
-        let channel = format!("__fanwire__:link:{:032x}", fastrand::u128(..));
+        let channel = format!("{LINK_CHANNEL_PREFIX}{:032x}", fastrand::u128(..));
         if count_subscribers(subscriptions, &channel).await?.is_some()
             && !matches!(call(subscriptions, &["SUBSCRIBE", &channel]).await?, Reply::Error(_))
         {

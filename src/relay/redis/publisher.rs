@@ -12,9 +12,9 @@ use tokio::sync::mpsc;
 use super::LinkedServer;
 use super::limits::Limits;
 use super::resp::{Reply, parse_reply, write_commands, write_publish};
-use super::server::Check;
-use crate::broker::Hub;
+use super::server::{Check, Mode};
 use crate::broker::upstream::{Forwarded, Refusal};
+use crate::broker::{Hub, roll_call};
 use crate::relay::heartbeat::{self, Silence, no_answer};
 use crate::relay::link::{PUBLISHES_PER_WRITE_MAX, Publish, Receipt, refused, timeout};
 use crate::relay::wire::{Unparsed, Wire};
@@ -178,6 +178,9 @@ impl<'a> Publisher<'a> {
     }
 
     fn write_message(&mut self, Forwarded { kind, channel, payload, .. }: &Forwarded) {
+        if self.server.facts.mode == Mode::Fanwire && roll_call::is_its_channel(*kind, channel) {
+            return write_publish(&mut self.wire.output, "ROLLCALL", b"SEND", payload);
+        }
         let command = if *kind == Kind::Shard { "SPUBLISH" } else { "PUBLISH" };
         write_publish(&mut self.wire.output, command, channel, payload);
     }

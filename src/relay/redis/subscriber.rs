@@ -9,6 +9,8 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc};
 
 use super::LinkedServer;
 use super::resp::{Push, parse_push, write_command, write_commands};
+use super::server::Mode;
+use crate::broker::roll_call;
 use crate::relay::heartbeat;
 use crate::relay::link::{Done, LinkContext, NameRequest, Verb, printable, refused};
 use crate::relay::wire::{Unparsed, Unsent, Wire};
@@ -42,6 +44,7 @@ pub async fn serve(
             biased;
             _ = ticks.tick() => unanswered.push_back(ping(server, &mut wire.output)),
             () = server.copies.ping_is_due.notified() => unanswered.push_back(ping(server, &mut wire.output)),
+            () = context.handle.drain_began.notified() => unanswered.push_back(ping(server, &mut wire.output)),
             Some(request) = requests.recv() => unanswered.extend(send(request, server, &mut wire.output)),
             outcome = wire.transfer(&context.silence) => {
                 outcome?;
@@ -66,7 +69,14 @@ fn send(request: NameRequest, server: &LinkedServer, output: &mut Unsent) -> Opt
         return None;
     }
     let names: Vec<&[u8]> = names.iter().map(|name| &name[..]).collect();
-    write_command(output, command_name(verb, kind), &names);
+    if verb == Verb::Subscribe
+        && server.facts.mode == Mode::Fanwire
+        && roll_call::is_its_channel(kind, names[0])
+    {
+        write_commands(output, &[&["ROLLCALL", "JOIN"]]);
+    } else {
+        write_command(output, command_name(verb, kind), &names);
+    }
     Some(Awaited::Confirmations { verb, left: names.len(), done })
 }
 

@@ -16,15 +16,15 @@ const tls = url.startsWith("rediss:")
 
 const BINARY = Buffer.from(Array.from({ length: 256 }, (_, byte) => byte));
 
-async function ioredis(t, options) {
-  const client = new Redis(url, { tls, ...options });
+async function ioredis(t, options, at = url) {
+  const client = new Redis(at, { tls, ...options });
   t.after(() => client.disconnect());
   await once(client, "ready");
   return client;
 }
 
-async function nodeRedis(t, options) {
-  const client = createClient({ url, socket: tls && { tls: true, ...tls }, ...options });
+async function nodeRedis(t, options, at = url) {
+  const client = createClient({ url: at, socket: tls && { tls: true, ...tls }, ...options });
   t.after(() => client.isOpen && client.destroy());
   return client.connect();
 }

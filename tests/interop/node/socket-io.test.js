@@ -1,39 +1,10 @@
 // Two Socket.IO servers that know of each other only through the Redis adapter.
 
 const assert = require("node:assert/strict");
-const { once } = require("node:events");
-const { createServer } = require("node:http");
 const { test } = require("node:test");
 const { createAdapter, createShardedAdapter } = require("@socket.io/redis-adapter");
-const { Server } = require("socket.io");
-const { io } = require("socket.io-client");
-const { BINARY, inbox, ioredis, nodeRedis } = require("./broker.js");
-
-const PATIENCE_MS = 30_000;
-
-/** Starts a server with one browser connected to it. */
-async function startSite(t, connect, makeAdapter, prefix) {
-  // Hooks run in the order given, and the adapter needs its connections in order to close.
-  t.after(async () => {
-    browser.close();
-    await server.close();
-    await subscriber.ping();
-  });
-  const [publisher, subscriber] = [await connect(t), await connect(t)];
-  const options = { key: prefix, channelPrefix: prefix, requestsTimeout: PATIENCE_MS };
-  const http = createServer().listen(0, "127.0.0.1");
-  const server = new Server(http, { adapter: makeAdapter(publisher, subscriber, options) });
-  await once(http, "listening");
-
-  const browser = io(`http://127.0.0.1:${http.address().port}`, { transports: ["websocket"] });
-  const news = inbox();
-  browser.on("news", news.listener);
-  const [[socket]] = await Promise.all([once(server, "connection"), once(browser, "connect")]);
-  await socket.join("room");
-  // The adapter does not wait for its subscriptions, but this reply comes after theirs.
-  await subscriber.ping();
-  return { server, socket, browser, nextNews: news.next };
-}
+const { BINARY, ioredis, nodeRedis } = require("./broker.js");
+const { PATIENCE_MS, startSite } = require("./socket-io-site.js");
 
 for (const connect of [nodeRedis, ioredis]) {
   for (const makeAdapter of [createAdapter, createShardedAdapter]) {
