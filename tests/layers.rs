@@ -12,6 +12,7 @@ const LAYERS: &[&str] = &[
     "access",
     "settings",
     "tls",
+    "web_keys",
     "client",
     "stats",
     "log",
