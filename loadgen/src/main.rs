@@ -45,7 +45,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run the benchmark suite on fanwire and on each peer that is installed
-    Compare(suite::CompareArgs),
+    Compare(Box<suite::CompareArgs>),
     /// Write the report for a result file again
     Report(report::ReportArgs),
     /// Compare fanwire in two result files, and fail on a regression

@@ -271,7 +271,7 @@ impl Setup<'_> {
         stuck.iter_mut().try_for_each(|session| activity.tolerate(session.settle()).map(drop))?;
 
         let publish = |number: usize| {
-            let channel = channel(if number % 2 == 0 { 0 } else { number / 2 });
+            let channel = channel(if number.is_multiple_of(2) { 0 } else { number / 2 });
             self.endpoint.dialect().publish(&channel, &[b'x'; INTERLEAVED_BYTES])
         };
         let batch: Vec<u8> = (0..INTERLEAVED_BATCH).flat_map(publish).collect();

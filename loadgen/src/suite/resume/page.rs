@@ -57,7 +57,7 @@ pub struct Pages<'a> {
 }
 
 fn via(index: usize) -> Via {
-    if index % 2 == 0 { Via::Websocket } else { Via::Events }
+    if index.is_multiple_of(2) { Via::Websocket } else { Via::Events }
 }
 
 impl<'a> Pages<'a> {
