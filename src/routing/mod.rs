@@ -17,7 +17,23 @@ pub const WARMED_LOOKUPS: usize = 32;
 /// Fewer names than this stay in the cache by themselves.
 const WARMED_NAMES_MIN: usize = 1024;
 
-type Walks<T> = smallvec::SmallVec<[T; WARMED_LOOKUPS]>;
+/// Moves all walks on by one step before any takes its next, so that they wait for memory at the same
+/// time. A walk ends when `step` gives it no further place.
+#[inline]
+fn step_together<T: Copy>(starts: impl Iterator<Item = T>, step: impl Fn(T) -> Option<T>) {
+    let mut all: smallvec::SmallVec<[T; WARMED_LOOKUPS]> = starts.collect();
+    let mut walks = &mut all[..];
+    while !walks.is_empty() {
+        let mut going = 0;
+        for at in 0..walks.len() {
+            if let Some(next) = step(walks[at]) {
+                walks[going] = next;
+                going += 1;
+            }
+        }
+        walks = &mut walks[..going];
+    }
+}
 
 /// The three kinds of subscription. Each has names of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

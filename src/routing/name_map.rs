@@ -6,7 +6,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use super::{Name, Remaining, Slot, Subscribers, WARMED_NAMES_MIN, Walks};
+use super::{Name, Remaining, Slot, Subscribers, WARMED_NAMES_MIN, step_together};
 use crate::system::prefetch::{prefetch_counts, prefetch_value};
 
 const BITS_PER_LEVEL: u32 = 4;
@@ -99,27 +99,21 @@ impl NameMap {
         }
     }
 
-    /// Brings the entries of `names` into the cache. All walks take each step together, so that
-    /// they wait for memory at the same time.
+    /// Brings the entries of `names` into the cache.
     #[inline]
     pub fn warm<'a>(&self, names: impl Iterator<Item = &'a [u8]>) {
         if self.len < WARMED_NAMES_MIN {
             return;
         }
-        let mut walks: Walks<_> = names.map(|name| (&self.root, HASHER.hash_one(name))).collect();
-        let mut shift = 0;
-        while !walks.is_empty() {
-            walks.retain(|(node, hash)| {
-                let Node::Branch(children) = node else {
-                    node.prefetch_entries();
-                    return false;
-                };
-                *node = &children[child_index(*hash, shift)];
-                prefetch_value(*node);
-                true
-            });
-            shift += BITS_PER_LEVEL;
-        }
+        step_together(names.map(|name| (&self.root, HASHER.hash_one(name))), |(node, hash)| {
+            let Node::Branch(children) = node else {
+                node.prefetch_entries();
+                return None;
+            };
+            let child = &children[child_index(hash, 0)];
+            prefetch_value(child);
+            Some((child, hash >> BITS_PER_LEVEL))
+        });
     }
 
     /// Asks for the first entries of a small map.
@@ -150,7 +144,13 @@ impl NameMap {
         &'a self,
         visit: &mut impl FnMut(&'a Name, &'a Subscribers) -> Result<(), E>,
     ) -> Result<(), E> {
-        walk(&self.root, visit)
+        match &self.root {
+            // Most nodes of the pattern trie have one pattern, and a call would cost as much as its match.
+            Node::Bucket(entries) => {
+                entries.iter().try_for_each(|entry| visit(&entry.name, &entry.subscribers))
+            }
+            root => walk(root, visit),
+        }
     }
 }
 

@@ -8,7 +8,7 @@
 use std::sync::Arc;
 
 use super::glob;
-use super::{Name, NameMap, Remaining, Slot, Subscribers, WARMED_NAMES_MIN, Walks};
+use super::{Name, NameMap, Remaining, Slot, Subscribers, WARMED_NAMES_MIN, step_together};
 use crate::budget::{Budget, Exhausted};
 use crate::system::prefetch::prefetch_value;
 
@@ -17,6 +17,8 @@ const KEY_BYTES_MAX: usize = 256;
 
 /// Reaching one pattern and starting to match it.
 const TRIAL_STEPS: usize = 4;
+
+const FIRST_BYTES: usize = size_of::<u128>();
 
 /// A clone is a snapshot: later changes do not show in it.
 #[derive(Clone, Debug, Default)]
@@ -31,8 +33,16 @@ pub struct PatternIndex {
 struct Node {
     label: Name,
     patterns: NameMap,
-    /// Each child with the first byte of its label, and sorted by it.
-    children: Vec<(u8, Arc<Node>)>,
+    children: Children,
+}
+
+/// Whole nodes, side by side, so that a step down the trie follows one pointer.
+#[derive(Clone, Debug, Default)]
+struct Children {
+    /// The first byte of each label, as far as they fit, so that they are all compared at once.
+    first_bytes: [u8; FIRST_BYTES],
+    /// Sorted by the first byte of their labels. None rather than empty.
+    nodes: Option<Arc<[Node]>>,
 }
 
 enum Side {
@@ -68,7 +78,7 @@ impl PatternIndex {
         };
         let mut rest = &key[..];
         while let Some(&byte) = rest.first() {
-            node = node.child(byte)?;
+            node = node.children.get(byte)?;
             rest = rest.strip_prefix(&*node.label)?;
         }
         node.patterns.get(pattern)
@@ -102,20 +112,15 @@ impl PatternIndex {
         if self.len < WARMED_NAMES_MIN {
             return;
         }
-        let mut walks: Walks<_> = channels.map(|channel| (&*self.by_prefix, channel)).collect();
-        while !walks.is_empty() {
-            for (node, _) in &walks {
+        step_together(channels.map(|channel| (&*self.by_prefix, channel)), |(node, rest)| {
+            let rest = rest.get(node.label.len()..).unwrap_or_default();
+            let Some(child) = rest.first().and_then(|&byte| node.children.get(byte)) else {
                 node.patterns.prefetch_entries();
-                prefetch_value(&node.children[..]);
-            }
-            walks.retain(|(node, rest)| {
-                *rest = rest.get(node.label.len()..).unwrap_or_default();
-                let Some(child) = rest.first().and_then(|&byte| node.child(byte)) else { return false };
-                *node = child;
-                prefetch_value(child);
-                true
-            });
-        }
+                return None;
+            };
+            prefetch_value(child);
+            Some((child, rest))
+        });
     }
 
     /// Visits each pattern that matches `channel`.
@@ -146,18 +151,53 @@ impl PatternIndex {
     }
 }
 
-impl Node {
-    #[inline]
-    fn child(&self, byte: u8) -> Option<&Self> {
-        self.position(byte).ok().map(|at| &*self.children[at].1)
+impl Children {
+    fn of(nodes: impl IntoIterator<Item = Node>) -> Self {
+        let nodes: Arc<[Node]> = nodes.into_iter().collect();
+        let first_bytes = std::array::from_fn(|at| nodes.get(at).map_or(0, |node| node.label[0]));
+        Self { first_bytes, nodes: (!nodes.is_empty()).then_some(nodes) }
     }
 
-    /// A binary search has no branch to mispredict, which a scan has at its end.
     #[inline]
+    fn nodes(&self) -> &[Node] {
+        self.nodes.as_deref().unwrap_or_default()
+    }
+
+    /// The child whose label starts with `byte`.
+    #[inline]
+    fn get(&self, byte: u8) -> Option<&Node> {
+        const ONES: u128 = u128::from_ne_bytes([1; FIRST_BYTES]);
+        let nodes = self.nodes.as_deref()?;
+        // A byte that is equal becomes zero, and the lowest zero is the first to borrow when all lose one.
+        let differences = u128::from_le_bytes(self.first_bytes) ^ u128::from_ne_bytes([byte; FIRST_BYTES]);
+        let equal = differences.wrapping_sub(ONES) & !differences & (ONES << 7);
+        let at = equal.trailing_zeros() as usize / 8;
+        if at < FIRST_BYTES || nodes.len() <= FIRST_BYTES {
+            return nodes.get(at);
+        }
+        self.position(byte).ok().map(|at| &nodes[at])
+    }
+
     fn position(&self, byte: u8) -> Result<usize, usize> {
-        self.children.binary_search_by_key(&byte, |(first, _)| *first)
+        self.nodes().binary_search_by_key(&byte, |node| node.label[0])
     }
 
+    /// The caller must leave the first byte of the child's label as it is.
+    fn get_mut(&mut self, at: usize) -> &mut Node {
+        &mut Arc::make_mut(self.nodes.as_mut().expect("the child was found"))[at]
+    }
+
+    fn insert(&mut self, at: usize, node: Node) {
+        let (before, after) = self.nodes().split_at(at);
+        *self = Self::of(before.iter().cloned().chain([node]).chain(after.iter().cloned()));
+    }
+
+    fn remove(&mut self, at: usize) {
+        *self = Self::of(self.nodes()[..at].iter().chain(&self.nodes()[at + 1..]).cloned());
+    }
+}
+
+impl Node {
     /// Visits each node whose key starts `bytes`, with the length of that key.
     #[inline]
     fn follow<'a>(
@@ -168,40 +208,41 @@ impl Node {
         let (mut node, mut depth) = (self, 0);
         loop {
             visit(node, depth)?;
-            let Some(child) = bytes.next().and_then(|byte| node.child(byte)) else { return Ok(()) };
+            let Some(child) = bytes.next().and_then(|byte| node.children.get(byte)) else { return Ok(()) };
             if !child.label[1..].iter().all(|&byte| bytes.next() == Some(byte)) {
                 return Ok(());
             }
-            (node, depth) = (child, depth + child.label.len());
+            node = child;
+            depth += child.label.len();
         }
     }
 
     /// The node for `key`, made if there is none.
     fn reach(&mut self, key: &[u8]) -> &mut Self {
         let Some(&first) = key.first() else { return self };
-        let at = self.position(first).unwrap_or_else(|at| {
-            self.children.insert(at, (first, Arc::new(Self { label: key.into(), ..Self::default() })));
+        let at = self.children.position(first).unwrap_or_else(|at| {
+            self.children.insert(at, Self { label: key.into(), ..Self::default() });
             at
         });
-        let child = Arc::make_mut(&mut self.children[at].1);
+        let child = self.children.get_mut(at);
         let shared = child.label.iter().zip(key).take_while(|(a, b)| a == b).count();
         if shared < child.label.len() {
             let mut lower = std::mem::replace(child, Self { label: key[..shared].into(), ..Self::default() });
             lower.label = lower.label[shared..].into();
-            child.children.push((lower.label[0], Arc::new(lower)));
+            child.children = Children::of([lower]);
         }
         child.reach(&key[shared..])
     }
 
     fn leave(&mut self, key: &[u8], pattern: &[u8], slot: Slot) -> Remaining {
         let Some(&first) = key.first() else { return self.patterns.leave(pattern, slot) };
-        let at = self.position(first).expect("only a pattern that was joined is left");
-        let child = Arc::make_mut(&mut self.children[at].1);
+        let at = self.children.position(first).expect("only a pattern that was joined is left");
+        let child = self.children.get_mut(at);
         let remaining = child.leave(&key[child.label.len()..], pattern, slot);
-        match &child.children[..] {
+        match child.children.nodes() {
             _ if !child.patterns.is_empty() => {}
-            [] => drop(self.children.remove(at)),
-            [(_, only)] => {
+            [] => self.children.remove(at),
+            [only] => {
                 *child =
                     Self { label: [&*child.label, &*only.label].concat()[..].into(), ..Self::clone(only) }
             }
@@ -262,9 +303,26 @@ mod tests {
             assert!(matches > 1000, "seed {seed}");
             held.iter().for_each(|pattern| assert_eq!(index.leave(pattern, slot), Remaining::Nobody));
             assert!(
-                index.by_prefix.children.is_empty() && index.by_suffix.children.is_empty(),
+                index.by_prefix.children.nodes.is_none() && index.by_suffix.children.nodes.is_none(),
                 "seed {seed}"
             );
+        }
+    }
+
+    #[test]
+    fn a_node_finds_each_of_any_number_of_children_and_no_other() {
+        let mut bytes: Vec<u8> = (0..=u8::MAX).collect();
+        for seed in 0..20 {
+            fastrand::Rng::with_seed(seed).shuffle(&mut bytes);
+            let mut children = Children::default();
+            for (count, &new) in bytes.iter().enumerate().take(2 * FIRST_BYTES) {
+                let at = children.position(new).unwrap_err();
+                children.insert(at, Node { label: [new][..].into(), ..Node::default() });
+                for (index, &byte) in bytes.iter().enumerate() {
+                    let found = children.get(byte).map(|child| child.label[0]);
+                    assert_eq!(found, (index <= count).then_some(byte), "seed {seed}");
+                }
+            }
         }
     }
 
