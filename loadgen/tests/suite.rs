@@ -30,6 +30,19 @@ fn every_scenario_runs_clean_on_the_built_in_fanwire() {
 }
 
 #[test]
+fn web_subscribers_run_clean_whether_parsed_or_counted() {
+    for via in ["websocket", "events"] {
+        for shape in ["broadcast --payload 70000 --pipeline 2 --window 4", "rooms --patterns --threads 2"] {
+            let document =
+                finish(&mut command(&format!("{shape} --subscribers 20 --via {via} --json {BRIEF}")), 0)
+                    .json();
+            assert_eq!(document["result"]["parsed_subscribers"], 2);
+            assert!(document["result"]["deliveries"].as_u64().unwrap() > 0, "{shape} via {via}");
+        }
+    }
+}
+
+#[test]
 fn compare_writes_results_a_log_and_a_report() {
     let directory = tempfile::tempdir().unwrap();
     let cases = "large,pair,broadcast+churn,publish+suffixes,rate/100,fanout/10,payload/16,load/100";

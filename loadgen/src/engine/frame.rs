@@ -124,23 +124,25 @@ impl Template {
             Via::Xread => command(&[b"data", payload]),
             via if kind.is_web_peer() => web::delivery(via, payload),
             via => {
-                let pattern = pattern.map_or(String::new(), |pattern| format!(r#""pattern":"{pattern}","#));
-                let head = format!(r#"{{"type":"message","channel":"{channel}",{pattern}"data":""#);
-                web::delivery(via, &[head.as_bytes(), payload, br#""}"#].concat())
+                let pattern = pattern.map_or(String::new(), |pattern| format!(r#","pattern":"{pattern}""#));
+                let head = format!(r#"{{"type":"message","channel":"{channel}","data":""#);
+                web::delivery(via, &[head.as_bytes(), payload, b"\"", pattern.as_bytes(), b"}"].concat())
             }
         })
     }
 
     fn new(workload: &Workload, frame: impl FnOnce(&[u8]) -> Vec<u8>) -> Self {
-        let bytes = frame(&filler(workload));
-        let last_letter = bytes.iter().rposition(u8::is_ascii_lowercase).expect("a payload is letters");
-        let stamp_offset = last_letter + 1 - workload.payload_bytes;
-        let stamp_form = StampForm::of(workload);
-        let digit_offsets: Vec<usize> = memchr::memmem::find_iter(&bytes[..stamp_offset], HOLE).collect();
-        let starts = [0].into_iter().chain(digit_offsets.iter().map(|offset| offset + DIGITS));
-        let ends = digit_offsets.iter().copied().chain([stamp_offset]);
-        let mut constant_parts: Vec<_> = starts.zip(ends).map(|(start, end)| start..end).collect();
-        constant_parts.push(stamp_offset + stamp_form.bytes()..bytes.len());
+        let payload = filler(workload);
+        let (bytes, stamp_form) = (frame(&payload), StampForm::of(workload));
+        let stamp_offset =
+            memchr::memmem::find(&bytes, &payload[..stamp_form.bytes()]).expect("a frame holds its payload");
+        let digit_offsets: Vec<usize> = memchr::memmem::find_iter(&bytes, HOLE).collect();
+        let mut holes: Vec<_> = digit_offsets.iter().map(|&offset| offset..offset + DIGITS).collect();
+        holes.push(stamp_offset..stamp_offset + stamp_form.bytes());
+        holes.sort_by_key(|hole| hole.start);
+        let starts = [0].into_iter().chain(holes.iter().map(|hole| hole.end));
+        let ends = holes.iter().map(|hole| hole.start).chain([bytes.len()]);
+        let constant_parts = starts.zip(ends).map(|(start, end)| start..end).collect();
         Self { bytes, digit_offsets, stamp_offset, stamp_form, constant_parts }
     }
 

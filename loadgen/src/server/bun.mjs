@@ -15,6 +15,8 @@
 
 /** @type {{ argv: string[], version: string, serve(options: object): Server }} */
 const bun = Reflect.get(globalThis, "Bun");
+/** @type {(task: () => void) => void} */
+const afterHandlers = Reflect.get(globalThis, "setImmediate");
 const TOPIC = "room";
 const [hostname, , port, topics] = bun.argv.slice(2);
 
@@ -64,7 +66,7 @@ const server = bun.serve({
      * @param {string} message
      */
     message(socket, message) {
-      if (waiting.push(message) === 1) setImmediate(deliver);
+      if (waiting.push(message) === 1) afterHandlers(deliver);
       socket.send("ok");
     },
   },
