@@ -1,1 +1,8 @@
-//! The lane alone.
+//! Lanes alone, with sinks in memory and a clock that the tests move.
+
+mod costs;
+mod harness;
+mod model;
+mod replays;
+mod simulation;
+mod sink;

@@ -1,0 +1,171 @@
+//! What stuck subscribers cost, in bytes on the meter and in slices of work.
+
+use fastrand::Rng;
+
+use super::harness::{Harness, UNLIMITED};
+use super::model::Verdict;
+use crate::settings::SlowPolicy;
+
+const MB: usize = 1024 * 1024;
+
+fn unmodelled(lanes: usize, channels: usize) -> Harness {
+    let mut harness = Harness::new(lanes, channels);
+    harness.is_modelled = false;
+    harness
+}
+
+/// Calls `step` that often, runs the lanes now and then, and returns the sum of its results.
+fn repeat(harness: &mut Harness, times: usize, mut step: impl FnMut(&mut Harness) -> usize) -> usize {
+    let mut sum = 0;
+    for time in 0..times {
+        sum += step(harness);
+        if time % 16 == 0 {
+            harness.run();
+        }
+    }
+    harness.run();
+    sum
+}
+
+/// Checks the meter against the distinct bytes that wait, and that closing all gives them back.
+#[track_caller]
+fn assert_held_once(mut harness: Harness, waiting_bytes: usize) {
+    let used = harness.meter.used_bytes();
+    assert!((waiting_bytes..2 * waiting_bytes).contains(&used), "{used} bytes are held for {waiting_bytes}");
+    for peer in 0..harness.peers.len() {
+        harness.peers[peer].client.close(crate::client::CloseReason::Killed);
+        harness.detach(peer);
+    }
+    harness.run();
+    assert_eq!(harness.meter.used_bytes(), 0);
+}
+
+#[test]
+fn a_backlog_that_interleaves_with_another_channel_is_held_once() {
+    let mut harness = unmodelled(1, 2);
+    (0..300).for_each(|_| _ = harness.attach(0, [0]));
+    (0..2).for_each(|_| _ = harness.attach(UNLIMITED, [1]));
+    let waiting = repeat(&mut harness, 10_000, |harness| {
+        harness.publish(1, 64);
+        harness.publish(0, 64)
+    });
+    assert_held_once(harness, waiting);
+}
+
+#[test]
+fn a_sparse_backlog_keeps_no_other_messages_alive() {
+    let mut harness = unmodelled(1, 2);
+    (0..50).for_each(|_| _ = harness.attach(0, [0]));
+    (0..2).for_each(|_| _ = harness.attach(UNLIMITED, [1]));
+    let waiting = repeat(&mut harness, 300, |harness| {
+        (0..30).for_each(|_| _ = harness.publish(1, 1000));
+        harness.publish(0, 1000)
+    });
+    assert_held_once(harness, waiting);
+}
+
+#[test]
+fn overlapping_sets_of_channels_are_held_once() {
+    for (subscribers, held) in [(300, 10), (40, 3)] {
+        let (mut harness, mut random) = (unmodelled(1, 50), Rng::with_seed(1));
+        (0..subscribers).for_each(|_| _ = harness.attach(0, random.choose_multiple(0..50, held)));
+        let waiting = repeat(&mut harness, 20_000, |harness| harness.publish(random.usize(..50), 64));
+        assert_held_once(harness, waiting);
+    }
+}
+
+#[test]
+fn a_backlog_is_held_once_while_others_come_and_go() {
+    let mut harness = unmodelled(1, 1);
+    (0..200).for_each(|_| _ = harness.attach(0, [0]));
+    let visitor = harness.attach(UNLIMITED, []);
+    let waiting = repeat(&mut harness, 1000, |harness| {
+        harness.join(visitor, 0);
+        let first = harness.publish(0, 500);
+        harness.leave(visitor, 0);
+        first + harness.publish(0, 500)
+    });
+    assert_held_once(harness, waiting);
+}
+
+#[test]
+fn a_stuck_subscriber_that_comes_and_goes_keeps_only_its_own_messages() {
+    let mut harness = unmodelled(1, 1);
+    harness.pad(0, 10);
+    harness.attach(UNLIMITED, [0]);
+    let stuck = harness.attach(0, []);
+    let waiting = repeat(&mut harness, 300, |harness| {
+        (0..30).for_each(|_| _ = harness.publish(0, 1000));
+        harness.join(stuck, 0);
+        let len = harness.publish(0, 1000);
+        harness.leave(stuck, 0);
+        len
+    });
+    assert_held_once(harness, waiting);
+}
+
+#[test]
+fn a_large_message_is_transcoded_once_for_all_lanes() {
+    let mut harness = Harness::new(4, 1);
+    for _ in 0..12 {
+        let peer = harness.attach(0, [0]);
+        harness.peers[peer].profile.encoding = crate::protocol::Encoding::Resp3;
+        harness.reply(peer, b"");
+    }
+    let waiting = harness.publish(0, MB);
+    harness.run();
+    assert_held_once(harness, waiting);
+}
+
+/// Returns the slices that 200 stuck subscribers take for 40,000 messages to their channels.
+fn slices_for_stuck_subscribers(channels: usize, hard_bytes: usize) -> (usize, usize) {
+    let (mut harness, mut random) = (unmodelled(1, channels), Rng::with_seed(1));
+    harness.set_limit(SlowPolicy::DropOldest, hard_bytes);
+    (0..200).for_each(|_| _ = harness.attach(100, 0..channels));
+    for _ in 0..40 {
+        (0..1000).for_each(|_| _ = harness.publish(random.usize(..channels), 64));
+        harness.append();
+    }
+    (harness.run(), harness.dropped())
+}
+
+#[test]
+fn dropping_costs_far_less_than_parsing_each_message() {
+    for channels in [1, 5] {
+        let (without_drops, _) = slices_for_stuck_subscribers(channels, 0);
+        let (with_drops, dropped) = slices_for_stuck_subscribers(channels, 4 * MB);
+        assert!(dropped > 200 * 9000);
+        // A slice has 150,000 steps for intake, and to parse a frame takes eight.
+        let slices = with_drops - without_drops;
+        assert!((1..2 * dropped / 150_000).contains(&slices), "{slices} slices for {dropped} messages");
+    }
+}
+
+#[test]
+fn a_subscriber_that_is_behind_on_thousands_of_channels_gets_them_in_order() {
+    for hard_bytes in [0, 600_000] {
+        let (mut harness, mut random) = (Harness::new(1, 3000), Rng::with_seed(1));
+        harness.set_limit(SlowPolicy::DropOldest, hard_bytes);
+        let peers = [(); 2].map(|()| harness.attach(100, 0..3000));
+        repeat(&mut harness, 10_000, |harness| harness.publish(random.usize(..3000), 64));
+        while harness.lagging() > 0 {
+            peers.iter().for_each(|&peer| harness.peers[peer].sink.set_room(random.usize(1..300_000)));
+            harness.run();
+        }
+        assert_eq!(harness.dropped() > 0, hard_bytes > 0);
+        let expected = Verdict { lost: harness.dropped() / 2, outstanding: 0 };
+        assert!(peers.iter().all(|&peer| harness.verdict(peer) == expected));
+        assert_eq!(harness.meter.used_bytes(), 0);
+    }
+}
+
+#[test]
+fn messages_past_the_size_of_an_entry_are_encoded_by_the_lane() {
+    let mut harness = Harness::new(1, 2);
+    let peers = [harness.attach(UNLIMITED, [0, 1]), harness.attach(UNLIMITED, [0])];
+    for (channel, padding) in [(0, 5 * MB), (0, 10), (1, 20_000), (0, 20_000)] {
+        harness.publish(channel, padding);
+    }
+    harness.run();
+    assert!(peers.iter().all(|&peer| harness.verdict(peer) == Verdict::default()));
+}
