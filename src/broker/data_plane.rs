@@ -50,6 +50,10 @@ impl DataPlane {
         self.lanes.lagging_subscribers()
     }
 
+    pub fn round_time(&self) -> std::time::Duration {
+        self.lanes.round_time()
+    }
+
     pub fn log_bytes(&self) -> u64 {
         self.log.backlog_bytes()
     }

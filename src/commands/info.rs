@@ -107,6 +107,7 @@ fn clients(hub: &Hub, fields: &mut Fields) {
     fields.add("pubsub_clients", census.subscribed);
     fields.add("http_clients", hub.clients().http_count());
     fields.add("lagging_subscribers", hub.data().lagging_subscribers());
+    fields.add("round_usec", hub.data().round_time().as_micros());
     fields.add("client_recent_max_input_buffer", census.input_bytes_max);
     fields.add("client_recent_max_output_buffer", census.output_bytes_max);
 }

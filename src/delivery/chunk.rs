@@ -33,6 +33,14 @@ impl Encoded<'_> {
             Self::Large(block) => block.bytes.len(),
         }
     }
+
+    #[inline]
+    pub fn to_piece(self) -> Piece {
+        match self {
+            Self::Small(bytes) => Piece::Owned(bytes.to_vec()),
+            Self::Large(block) => Piece::whole(block),
+        }
+    }
 }
 
 /// The end of one run. Both counts are from the start of its chunk.
@@ -43,7 +51,7 @@ pub struct Mark {
     pub messages: u32,
 }
 
-/// One link of a [`Feed`](super::feed::Feed). It holds at least one run.
+/// One link of a [`Feed`](super::feed::Feed), or a loose run. It holds at least one run.
 pub struct Chunk {
     pub piece: Piece,
     pub marks: SmallVec<[Mark; 1]>,
@@ -55,9 +63,10 @@ pub struct Chunk {
     pub leavers: Box<[u32]>,
     /// Whether it takes no more runs.
     pub is_sealed: bool,
-    /// Its feed: the key of an audience, and a place among the feeds of that.
+    /// The key of its list's audience.
     pub audience: u32,
-    pub feed: u8,
+    /// The place of its feed among those of the audience, unless it is a loose run.
+    pub feed: Option<u8>,
 }
 
 impl Chunk {

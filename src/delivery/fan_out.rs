@@ -12,12 +12,15 @@ use super::subscriber::{State, Tally};
 use crate::budget::{Budget, Meter};
 use crate::log::{LARGE_FRAME_BYTES_MIN, LargeFrame};
 use crate::protocol::{Encoding, Id};
-use crate::routing::{ListId, Subscribers};
+use crate::routing::Subscribers;
 use crate::system::clock::Moment;
 
-/// For up to this many subscribers, a copy for each costs less than a feed. Copies last only until
-/// the next write, since a list with a subscriber that lags always gets a feed.
-const COPIES_MAX: usize = 8;
+/// A few small copies cost less than sharing a run through the store.
+const COPIES_MAX: usize = 16;
+const COPIED_BYTES_MAX: usize = 4096;
+
+/// How far ahead of its turn a subscriber is fetched into the cache.
+const PREFETCHED_SUBSCRIBERS: usize = 8;
 
 /// No encoding makes a frame longer than this many times its length in RESP2.
 const GROWTH_MAX: usize = 8;
@@ -100,22 +103,54 @@ impl<'a> Outgoing<'a> {
 impl Slice<'_> {
     #[inline]
     pub(super) fn fan_out(&mut self, list: &Subscribers, run: &Outgoing<'_>) {
+        self.lane.batching.count_messages(run.messages);
         let limit_bytes = hard_limit_bytes(self.environment.settings.output_limits.pubsub);
         if run.messages == 1 && run.resp2.len() > limit_bytes.min(FRAME_BYTES_MAX) / GROWTH_MAX {
             return self.for_each_open(list, |slice, index| slice.offer_huge_message(index, run));
         }
-        match list.id() {
-            Some(id) if list.count() > COPIES_MAX || self.has_lagging_subscriber(list) => {
-                self.share(id, list, run)
-            }
-            _ => self.for_each_open(list, |slice, index| slice.copy(index, run)),
+        let Some(id) = list.id().filter(|_| !self.is_worth_copying(list, run)) else {
+            return self.for_each_open(list, |slice, index| slice.copy(index, run));
+        };
+        let audience = self.lane.store.audience(id);
+        if self.lane.store.needs_feeds(audience) {
+            self.append_to_feeds(audience, list, run);
+        } else {
+            self.share_loose_run(audience, list, run);
         }
+        self.lane.store.remove_if_unused(audience);
     }
 
-    /// Appends a run to the list's feeds. Only a member that had read all of its feed needs more
-    /// than an addition to its tally.
-    fn share(&mut self, id: ListId, list: &Subscribers, run: &Outgoing<'_>) {
-        let audience = self.lane.store.audience(id);
+    /// Copies last only until the next write, since one who lags always shares.
+    #[inline]
+    fn is_worth_copying(&mut self, list: &Subscribers, run: &Outgoing<'_>) -> bool {
+        let mut is_worth = list.count() <= COPIES_MAX && list.count() * run.resp2.len() <= COPIED_BYTES_MAX;
+        if is_worth && !self.lane.lagging.is_empty() {
+            self.for_each_open(list, |slice, index| is_worth &= !slice.lane.subscribers[index].is_lagging());
+        }
+        is_worth
+    }
+
+    fn share_loose_run(&mut self, audience: usize, list: &Subscribers, run: &Outgoing<'_>) {
+        let sequence = self.lane.store.next_sequence();
+        // By encoding, the key of the run and its length.
+        let mut chunks = [None; Encoding::ALL.len()];
+        self.for_each_open(list, |Slice { lane, budget, .. }, index| {
+            let subscriber = &mut lane.subscribers[index];
+            let encoding = subscriber.profile.encoding;
+            let (chunk, len) = *chunks[encoding as usize].get_or_insert_with(|| {
+                let encoded = run.encoded(encoding, &lane.meter, budget);
+                (lane.store.add_loose_run(audience, sequence, encoded, run.messages), encoded.len())
+            });
+            budget.charge(READER_STEPS);
+            let allocated = subscriber.backlog.add_reader(lane.store.read_loose_run(chunk, sequence, index));
+            lane.store.recount(0, allocated);
+            lane.queue.add_messages(index, subscriber, run.published);
+            add_to_tally(&mut lane.tallies[index], len, || lane.overgrown.push(index as u32));
+        });
+    }
+
+    /// Only a member that had read all of its feed needs more than an addition to its tally.
+    fn append_to_feeds(&mut self, audience: usize, list: &Subscribers, run: &Outgoing<'_>) {
         if !self.lane.store.is_current(audience, list, self.lane.members_changed) {
             self.update_members(audience, list);
         }
@@ -139,7 +174,6 @@ impl Slice<'_> {
                 subscriber.backlog.add_reader(reader)
             });
         }
-        lane.store.remove_if_unused(audience);
     }
 
     fn update_members(&mut self, audience: usize, list: &Subscribers) {
@@ -198,21 +232,19 @@ impl Slice<'_> {
         found
     }
 
-    #[inline]
-    fn has_lagging_subscriber(&mut self, list: &Subscribers) -> bool {
-        let mut found = false;
-        if !self.lane.lagging.is_empty() {
-            self.for_each_open(list, |slice, index| found |= slice.lane.subscribers[index].is_lagging());
-        }
-        found
-    }
-
     /// Visits this lane's subscribers in a list, in order, but for those that are closed.
     #[inline]
     fn for_each_open(&mut self, list: &Subscribers, mut visit: impl FnMut(&mut Self, usize)) {
         list.for_each_chunk(self.lane.number, |slots| {
             self.budget.charge(slots.len());
-            for slot in slots {
+            slots
+                .iter()
+                .take(PREFETCHED_SUBSCRIBERS)
+                .for_each(|slot| self.lane.subscribers.prefetch(slot.index()));
+            for (at, slot) in slots.iter().enumerate() {
+                if let Some(later) = slots.get(at + PREFETCHED_SUBSCRIBERS) {
+                    self.lane.subscribers.prefetch(later.index());
+                }
                 if self.lane.subscribers.state(slot.index()) != State::Closed {
                     visit(self, slot.index());
                 }

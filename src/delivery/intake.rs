@@ -218,6 +218,7 @@ impl Slice<'_> {
             is_detached: false,
             backlog: Backlog::default(),
             waiting_since: None,
+            last_write: None,
         };
         self.lane.subscribers.insert(index, subscriber);
         if index >= self.lane.tallies.len() {
@@ -243,7 +244,7 @@ impl Slice<'_> {
         // In parts, so that the memory of a long reply goes back as the reply is sent.
         for part in bytes.chunks(RUN_BYTES_MAX) {
             subscriber.backlog.push(Content::Replies, Encoded::Small(part), 0, &mut lane.store);
-            lane.queue.add_reply(index, subscriber);
+            lane.queue.add_urgent(index, subscriber);
         }
         lane.tallies[index].bytes += bytes.len();
         self.budget.charge(Budget::steps_for_bytes(bytes.len()));
@@ -263,7 +264,7 @@ impl Slice<'_> {
         let Standing::Lagging(lag) = &mut subscriber.standing else { unreachable!("it has started to lag") };
         lag.replays.push_back(replay);
         lane.tallies[index].bytes += PLACEHOLDER_BYTES;
-        lane.queue.add_reply(index, subscriber);
+        lane.queue.add_urgent(index, subscriber);
         self.check_growth(index);
     }
 
@@ -272,6 +273,8 @@ impl Slice<'_> {
         subscriber.is_detached = true;
         if subscriber.client.closure().is_some() || matches!(subscriber.state, State::Idle | State::Closed) {
             self.close(index);
+        } else {
+            self.lane.queue.add_urgent(index, subscriber);
         }
     }
 }

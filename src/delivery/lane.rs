@@ -3,17 +3,20 @@
 //! A lane is a state machine. It has no task, timer or socket of its own: it is handed the log, the
 //! settings and a clock for each slice of work, and a sink with each subscriber.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use indexmap::IndexSet;
 
 use super::backlog::Scratch;
+use super::batching::Batching;
 use super::chunk::Sequence;
 use super::intake::Intake;
 use super::mailbox::{Chore, Mailbox};
+use super::queue::WriteQueue;
+use super::rounds::RoundTimer;
 use super::store::Store;
-use super::subscriber::{State, Subscriber, Table, Tally};
+use super::subscriber::{State, Table, Tally};
 use super::{Environment, WakerFactory};
 use crate::budget::{Budget, Charge, Meter};
 use crate::log::Cursor;
@@ -33,11 +36,16 @@ const INTAKE_BUDGET: Budget = Budget::steps(150_000);
 const WRITING_BUDGET: Budget = Budget::steps(50_000);
 const CHORES_BUDGET: Budget = Budget::steps(30_000);
 
+/// What it costs to queue a subscriber that was held.
+const RELEASE_STEPS: usize = 10;
+
 /// What a lane needs after a slice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Needs {
     /// Nothing, until the log or its mailbox has news.
     Nothing,
+    /// The same, but a slice at this time at the latest.
+    SliceAt(Moment),
     AnotherSlice,
 }
 
@@ -59,59 +67,13 @@ pub struct Lane {
     pub(super) lagging: IndexSet<u32, ahash::RandomState>,
     /// How many of `lagging`, from the start, a [`Chore::CheckLimits`] has yet to look at.
     pub(super) unchecked: usize,
+    pub(super) batching: Batching,
+    pub(super) rounds: RoundTimer,
     pub(super) scratch: Scratch,
     pub(super) new_waker: WakerFactory,
     pub(super) meter: Arc<Meter>,
     charge: Charge,
     slice_writes: usize,
-}
-
-/// The subscribers to write, in turn. Going through it once is a round.
-#[derive(Default)]
-pub struct WriteQueue {
-    /// Each with the lane's position in the log when it joined. One that was closed is skipped.
-    waiting: VecDeque<(u32, u64)>,
-    /// The lane's position in the log.
-    pub position: u64,
-}
-
-impl WriteQueue {
-    #[inline]
-    pub fn push(&mut self, index: usize, subscriber: &mut Subscriber) {
-        subscriber.state = State::Queued;
-        self.waiting.push_back((index as u32, self.position));
-    }
-
-    /// Notes that a subscriber was given messages.
-    #[inline]
-    pub fn add_messages(&mut self, index: usize, subscriber: &mut Subscriber, published: Moment) {
-        subscriber.waiting_since.get_or_insert(published);
-        if subscriber.state == State::Idle {
-            self.push(index, subscriber);
-        }
-    }
-
-    /// Notes that a subscriber was given something else.
-    pub fn add_reply(&mut self, index: usize, subscriber: &mut Subscriber) {
-        if subscriber.state == State::Idle {
-            self.push(index, subscriber);
-        }
-    }
-
-    #[inline]
-    pub fn pop(&mut self) -> Option<usize> {
-        self.waiting.pop_front().map(|(index, _)| index as usize)
-    }
-
-    pub fn len(&self) -> usize {
-        self.waiting.len()
-    }
-
-    /// How much of the log the lane has read since the first in the queue joined it.
-    #[inline]
-    pub fn read_ahead_bytes(&self) -> u64 {
-        self.waiting.front().map_or(0, |(_, position)| self.position - position)
-    }
 }
 
 /// A lane while it does one slice of work.
@@ -138,6 +100,8 @@ impl Lane {
             heavy_subscribers: 0,
             lagging: IndexSet::default(),
             unchecked: 0,
+            batching: Batching::new(),
+            rounds: RoundTimer::default(),
             scratch: Scratch::default(),
             new_waker,
             meter: Arc::clone(meter),
@@ -154,13 +118,9 @@ impl Lane {
         environment: Environment<'_>,
         writes_left: &mut usize,
     ) -> Needs {
-        while let Some(index) = mailbox.take_woken() {
-            if self.subscribers.state(index) == State::Blocked {
-                self.queue.push(index, &mut self.subscribers[index]);
-            }
-        }
-        let now = (environment.clock)();
-        let mut slice = Slice { lane: self, mailbox, environment, budget: INTAKE_BUDGET, now };
+        let started = (environment.clock)();
+        let mut slice = Slice { lane: self, mailbox, environment, budget: INTAKE_BUDGET, now: started };
+        slice.queue_those_ready();
         let taken = slice.take_up(cursor);
         environment.log.reclaim_behind(cursor);
 
@@ -178,10 +138,15 @@ impl Lane {
         slice.budget = CHORES_BUDGET;
         slice.do_chores();
 
+        let now = slice.now;
+        if let Some(round) = self.rounds.end_slice(started, now, self.queue.len()) {
+            mailbox.round_micros.set(round.as_micros() as usize);
+        }
         self.charge.set(self.store.held_bytes());
         let is_done = taken.is_at_end && self.queue.len() == 0 && self.overgrown.is_empty();
         if is_done && self.unchecked == 0 && !self.intake.has_open_run() && !mailbox.has_chores() {
-            Needs::Nothing
+            let times = self.queue.next_due().into_iter().chain(self.rounds.period_end());
+            times.min().map_or(Needs::Nothing, Needs::SliceAt)
         } else {
             Needs::AnotherSlice
         }
@@ -189,12 +154,32 @@ impl Lane {
 }
 
 impl Slice<'_> {
+    /// Queues the subscribers whose wakers were called, and those whose intervals have passed.
+    #[inline]
+    fn queue_those_ready(&mut self) {
+        let (lane, settings) = (&mut *self.lane, self.environment.settings);
+        let least = if settings.workers > 1 { lane.batching.interval(self.now) } else { Duration::ZERO };
+        let intervals = [settings.write_interval.max(least), settings.http_write_interval.max(least)];
+        lane.queue.start_slice(self.now, intervals);
+        while !self.budget.is_spent()
+            && let Some(index) = lane.queue.pop_due()
+        {
+            self.budget.charge(RELEASE_STEPS);
+            lane.queue.push(index, &mut lane.subscribers[index]);
+        }
+        while let Some(index) = self.mailbox.take_woken() {
+            if lane.subscribers.state(index) == State::Blocked {
+                lane.queue.push(index, &mut lane.subscribers[index]);
+            }
+        }
+    }
+
     #[inline]
     fn do_chores(&mut self) {
         if self.mailbox.has_chores() {
             if self.mailbox.take(Chore::Shrink) {
                 self.lane.scratch = Scratch::default();
-                self.lane.queue.waiting.shrink_to_fit();
+                self.lane.queue.shrink();
                 self.lane.overgrown.shrink_to_fit();
                 self.lane.lagging.shrink_to_fit();
             }

@@ -84,6 +84,7 @@ impl Slice<'_> {
                 let tally = self.lane.tallies[index];
                 if tally.bytes > tally.watermark {
                     self.set_standing(index, Standing::Heavy);
+                    self.lane.queue.add_urgent(index, &mut self.lane.subscribers[index]);
                 }
             }
             Standing::Heavy => {}
@@ -138,7 +139,7 @@ impl Slice<'_> {
         let subscriber = &mut lane.subscribers[index];
         lane.tallies[index].bytes +=
             subscriber.backlog.push_loss(subscriber.profile.encoding, &mut lane.store);
-        lane.queue.add_reply(index, subscriber);
+        lane.queue.add_urgent(index, subscriber);
         self.environment.stats.local().deliveries_dropped.add(1);
         self.check_growth(index);
     }

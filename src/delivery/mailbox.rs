@@ -26,6 +26,8 @@ pub struct Mailbox {
     pub free_indexes: SegQueue<u32>,
     /// Subscribers whose sockets do not keep up. Written by the lane.
     pub lagging: Gauge,
+    /// The time of a round in the last second. Written by the lane.
+    pub(super) round_micros: Gauge,
 }
 
 impl Mailbox {

@@ -5,6 +5,7 @@
 //! one slice. This file does that; the state machine itself starts in [`lane`].
 
 mod backlog;
+mod batching;
 mod chunk;
 mod fan_out;
 mod feed;
@@ -14,7 +15,9 @@ mod lane;
 mod limits;
 mod mailbox;
 mod merge;
+mod queue;
 mod replaying;
+mod rounds;
 mod store;
 mod subscriber;
 #[cfg(test)]
@@ -22,10 +25,13 @@ mod tests;
 mod writing;
 
 use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::{Arc, Weak};
-use std::task::{Wake, Waker};
+use std::task::{Poll, Wake, Waker};
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
+use tokio::time::{Instant, sleep};
 
 pub use mailbox::{Chore, Mailbox};
 
@@ -56,11 +62,26 @@ type WakerFactory = Box<dyn Fn(usize) -> Waker + Send>;
 
 /// A lane as all threads see it.
 struct SharedLane {
-    claim: CachePadded<Claim<(Lane, Cursor)>>,
+    claim: CachePadded<Claim<Claimed>>,
     mailbox: Mailbox,
 }
 
-type HeldLane<'a> = Held<'a, (Lane, Cursor)>;
+/// What the holder of a lane's claim has.
+struct Claimed {
+    lane: Lane,
+    cursor: Cursor,
+    /// When the lane's task will wake by itself.
+    alarm: Option<Moment>,
+}
+
+type HeldLane<'a> = Held<'a, Claimed>;
+
+/// Who holds a lane's claim.
+enum Holder<'a> {
+    Publisher,
+    /// With the time at which it must wake, if it lets go of the lane.
+    Task(&'a mut Option<Moment>),
+}
 
 /// All lanes of a server.
 pub struct Lanes(Box<[Arc<SharedLane>]>);
@@ -73,7 +94,7 @@ impl Lanes {
                 let new_waker = move |index| Arc::new(SubscriberWaker { lane: shared.clone(), index }).into();
                 let lane = Lane::new(number, Box::new(new_waker), meter);
                 SharedLane {
-                    claim: CachePadded::new(Claim::new((lane, cursor))),
+                    claim: CachePadded::new(Claim::new(Claimed { lane, cursor, alarm: None })),
                     mailbox: Mailbox::default(),
                 }
             })
@@ -89,6 +110,13 @@ impl Lanes {
         self.0.iter().map(|lane| lane.mailbox.lagging.get()).sum()
     }
 
+    /// How long the slowest lane took, in the last second, to write once to each of its subscribers
+    /// that had messages.
+    pub fn round_time(&self) -> Duration {
+        let micros = self.0.iter().map(|lane| lane.mailbox.round_micros.get()).max();
+        Duration::from_micros(micros.unwrap_or(0) as u64)
+    }
+
     /// Runs one slice, in all, of those of `lanes` that are idle, and leaves the rest to their
     /// tasks. Never waits.
     #[inline]
@@ -96,7 +124,9 @@ impl Lanes {
         let mut writes_left = PUBLISHER_WRITES_MAX;
         for lane in lanes.iter().map(|lane| &*self.0[lane]) {
             let held = lane.claim.notify();
-            if let Some(unfinished) = held.and_then(|held| lane.run(held, environment, &mut writes_left)) {
+            if let Some(unfinished) =
+                held.and_then(|held| lane.run(held, Holder::Publisher, environment, &mut writes_left))
+            {
                 unfinished.hand_over();
             }
         }
@@ -112,13 +142,28 @@ impl Lanes {
     /// The task of one lane. `with_environment` lends it the current settings for each slice.
     pub async fn serve(&self, lane: usize, with_environment: impl Fn(&mut dyn FnMut(Environment<'_>))) {
         let lane = &*self.0[lane];
+        let mut timer = pin!(sleep(Duration::ZERO));
+        let mut timer_set_for = None;
         loop {
-            let mut unfinished = Some(poll_fn(|context| lane.claim.poll_handed(context)).await);
+            let mut unfinished = Some(
+                poll_fn(|context| {
+                    if timer_set_for.is_some() && timer.as_mut().poll(context).is_ready() {
+                        timer_set_for = None;
+                        if let Some(held) = lane.claim.notify() {
+                            return Poll::Ready(held);
+                        }
+                    }
+                    lane.claim.poll_handed(context)
+                })
+                .await,
+            );
+            let mut alarm = None;
             loop {
                 with_environment(&mut |environment| {
-                    let mut writes_left = SLICE_WRITES_MAX;
-                    unfinished =
-                        unfinished.take().and_then(|held| lane.run(held, environment, &mut writes_left));
+                    let (holder, mut writes_left) = (Holder::Task(&mut alarm), SLICE_WRITES_MAX);
+                    unfinished = unfinished
+                        .take()
+                        .and_then(|held| lane.run(held, holder, environment, &mut writes_left));
                 });
                 if unfinished.is_none() {
                     break;
@@ -126,23 +171,43 @@ impl Lanes {
                 // Tokio polls for input before it comes back to a task that yielded.
                 tokio::task::yield_now().await;
             }
+            if let Some(time) = alarm.filter(|_| alarm != timer_set_for) {
+                timer.as_mut().reset(Instant::now() + time.since(Moment::now()));
+            }
+            timer_set_for = alarm;
         }
     }
 }
 
 impl SharedLane {
-    /// Works until the lane is idle and released, or the slice is used up and the claim is returned.
+    /// Works until the lane is idle and released, or its task must go on and the claim is returned.
     #[inline]
     fn run<'a>(
         &self,
         mut held: HeldLane<'a>,
+        mut holder: Holder<'_>,
         environment: Environment<'_>,
         writes_left: &mut usize,
     ) -> Option<HeldLane<'a>> {
         while *writes_left > 0 {
-            let needs =
-                held.with(|(lane, cursor)| lane.run_slice(cursor, &self.mailbox, environment, writes_left));
-            if needs == Needs::AnotherSlice {
+            let may_release = held.with(|Claimed { lane, cursor, alarm }| {
+                let wanted = match lane.run_slice(cursor, &self.mailbox, environment, writes_left) {
+                    Needs::Nothing => None,
+                    Needs::SliceAt(time) => Some(time),
+                    Needs::AnotherSlice => return false,
+                };
+                match &mut holder {
+                    Holder::Task(own_alarm) => {
+                        (**own_alarm, *alarm) = (wanted, wanted);
+                        true
+                    }
+                    // Only the task has a timer. An alarm that has rung is of no more use.
+                    Holder::Publisher => wanted.is_none_or(|time| {
+                        alarm.is_some_and(|alarm| alarm <= time && alarm > (environment.clock)())
+                    }),
+                }
+            });
+            if !may_release {
                 break;
             }
             held = held.release().err()?;

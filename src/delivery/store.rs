@@ -3,7 +3,13 @@
 //! Each subscriber list has feeds of its own, one for each encoding in use, and a subscriber has
 //! one reader in each feed that holds something for it. So a backlog costs the same however many
 //! messages it holds and however its channels interleave, and it keeps alive no other channel's
-//! bytes. Only the lane touches its store, so all counts are plain integers.
+//! bytes.
+//!
+//! Setting up a feed costs more than it saves for a list that gets only a message or two in a round.
+//! So a list's first few runs are loose: each is a chunk that belongs to no feed, with a reader for
+//! each subscriber.
+//!
+//! Only the lane touches its store, so all counts are plain integers.
 
 use ahash::HashMap;
 use slab::Slab;
@@ -13,13 +19,18 @@ use super::chunk::{Chunk, END, Encoded, Mark, Reader, Sequence, Span};
 use super::feed::{Boundary, Feed, Member};
 use crate::log::Piece;
 use crate::routing::{ListId, Subscribers};
+use crate::system::prefetch::prefetch_value;
 
 /// Tables with room for this many entries are part of a lane's fixed cost, and are kept for reuse.
 const SPARE_ENTRIES: usize = 256;
 
-/// The feeds of one list. It exists while any of them has a chunk.
+/// A list gets feeds when this many of its loose runs are waiting.
+const LOOSE_RUNS_MAX: u32 = 3;
+
+/// What the store knows of one list. It exists while the list has a chunk.
 struct Audience {
     id: ListId,
+    loose_runs: u32,
     /// The version of the list from which the feeds have their members, and when they got them.
     list: Option<Subscribers>,
     updated: Sequence,
@@ -81,9 +92,53 @@ impl Store {
     #[inline]
     pub fn audience(&mut self, id: ListId) -> usize {
         let key = self.audience_keys.entry(id).or_insert_with(|| {
-            self.audiences.insert(Audience { id, list: None, updated: 0, feeds: SmallVec::new() }) as u32
+            self.audiences.insert(Audience {
+                id,
+                loose_runs: 0,
+                list: None,
+                updated: 0,
+                feeds: SmallVec::new(),
+            }) as u32
         });
         *key as usize
+    }
+
+    #[inline]
+    pub fn needs_feeds(&self, key: usize) -> bool {
+        let audience = &self.audiences[key];
+        audience.loose_runs >= LOOSE_RUNS_MAX || audience.feeds.iter().any(|feed| feed.len > 0)
+    }
+
+    /// Adds a loose run, and returns its key. At least one [`Store::read_loose_run`] must follow.
+    #[inline]
+    pub fn add_loose_run(
+        &mut self,
+        key: usize,
+        sequence: Sequence,
+        run: Encoded<'_>,
+        messages: usize,
+    ) -> u32 {
+        let end = u32::try_from(run.len()).expect("longer frames are not queued");
+        let chunk = Chunk {
+            piece: run.to_piece(),
+            marks: SmallVec::from_buf([Mark { sequence, end, messages: messages as u32 }]),
+            readers: 0,
+            next: None,
+            leavers: Box::default(),
+            is_sealed: true,
+            audience: key as u32,
+            feed: None,
+        };
+        self.audiences[key].loose_runs += 1;
+        self.allocated_bytes += chunk.held_bytes();
+        self.chunks.insert(chunk) as u32
+    }
+
+    /// Makes a reader that the caller must put in the subscriber's backlog.
+    #[inline]
+    pub fn read_loose_run(&mut self, chunk: u32, sequence: Sequence, subscriber: usize) -> Reader {
+        self.chunks[chunk as usize].readers += 1;
+        Reader { sequence, chunk, mark: 0, offset: 0, subscriber: subscriber as u32 }
     }
 
     /// Whether the feeds have their members from `list`, and got them after `changed`.
@@ -186,7 +241,7 @@ impl Store {
             leavers: Box::default(),
             is_sealed: false,
             audience: key as u32,
-            feed: feed_index as u8,
+            feed: Some(feed_index as u8),
         };
         self.allocated_bytes += chunk.held_bytes();
         self.chunks.insert(chunk);
@@ -196,6 +251,11 @@ impl Store {
     #[inline]
     pub fn chunk(&self, reader: &Reader) -> &Chunk {
         &self.chunks[reader.chunk as usize]
+    }
+
+    #[inline]
+    pub fn prefetch(&self, reader: &Reader) {
+        prefetch_value(self.chunk(reader));
     }
 
     /// What a reader has yet to pass of the runs before `bound`, one span for each chunk.
@@ -240,8 +300,8 @@ impl Store {
     fn pass_chunk(&mut self, reader: &Reader) -> Option<u32> {
         let chunk = &mut self.chunks[reader.chunk as usize];
         let next = chunk.next_for(reader.subscriber);
-        if next.is_none() && !chunk.is_last_for(reader.subscriber) {
-            let feed = &mut self.audiences[chunk.audience as usize].feeds[chunk.feed as usize];
+        if let Some(feed) = chunk.feed.filter(|_| next.is_none() && !chunk.is_last_for(reader.subscriber)) {
+            let feed = &mut self.audiences[chunk.audience as usize].feeds[usize::from(feed)];
             debug_assert!(feed.caught_up.len() < feed.members.len() && feed.last == Some(reader.chunk));
             feed.caught_up.push(reader.subscriber);
         }
@@ -255,15 +315,21 @@ impl Store {
     fn remove_chunk(&mut self, key: u32) {
         let chunk = self.chunks.remove(key as usize);
         self.allocated_bytes -= chunk.held_bytes();
-        let feed = &mut self.audiences[chunk.audience as usize].feeds[chunk.feed as usize];
-        feed.len -= chunk.len();
-        feed.last.take_if(|last| *last == key);
+        let audience = &mut self.audiences[chunk.audience as usize];
+        match chunk.feed.map(|feed| &mut audience.feeds[usize::from(feed)]) {
+            Some(feed) => {
+                feed.len -= chunk.len();
+                feed.last.take_if(|last| *last == key);
+            }
+            None => audience.loose_runs -= 1,
+        }
         self.remove_if_unused(chunk.audience as usize);
     }
 
     #[inline]
     pub fn remove_if_unused(&mut self, key: usize) {
-        if self.audiences[key].feeds.iter().any(|feed| feed.len > 0) {
+        let audience = &self.audiences[key];
+        if audience.loose_runs > 0 || audience.feeds.iter().any(|feed| feed.len > 0) {
             return;
         }
         let audience = self.audiences.remove(key);
@@ -271,7 +337,7 @@ impl Store {
         self.allocated_bytes -= audience.held_bytes();
         if self.audiences.is_empty() && self.chunks.capacity().max(self.audiences.capacity()) > SPARE_ENTRIES
         {
-            assert!(self.chunks.is_empty(), "each chunk belongs to a feed");
+            assert!(self.chunks.is_empty(), "each chunk belongs to an audience");
             self.chunks = Slab::new();
             self.audiences = Slab::new();
             self.audience_keys = HashMap::default();

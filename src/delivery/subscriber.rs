@@ -10,6 +10,7 @@ use super::replaying::Replaying;
 use crate::client::{Client, Sink};
 use crate::log::Profile;
 use crate::system::clock::Moment;
+use crate::system::prefetch::prefetch_value;
 
 /// A connection from its `Attach` until the lane lets go of it.
 pub struct Subscriber {
@@ -23,13 +24,17 @@ pub struct Subscriber {
     pub backlog: Backlog,
     /// When the oldest message that waits for a write was published.
     pub waiting_since: Option<Moment>,
+    /// When messages were last written to it.
+    pub last_write: Option<Moment>,
 }
 
 /// What a subscriber waits for.
 ///
 /// | From | Event | To |
 /// |---|---|---|
-/// | `Idle` | Output is queued | `Queued` |
+/// | `Idle` | It is given messages within the write interval of its last ones | `Held` |
+/// | `Idle` | It is given any other output | `Queued` |
+/// | `Held` | The interval passes, it is given a reply, it becomes heavy, or it is detached | `Queued` |
 /// | `Queued` | A write empties the backlog | `Idle` |
 /// | `Queued` | A write leaves some of it | `Queued`, behind the others |
 /// | `Queued` | The sink or a replay is not ready | `Blocked` |
@@ -39,6 +44,8 @@ pub struct Subscriber {
 pub enum State {
     /// For output. Its backlog is empty, and it keeps up.
     Idle,
+    /// For the write interval to pass. Its backlog is only messages, and it keeps up.
+    Held,
     /// For its turn in the lane's queue.
     Queued,
     /// For its waker. It lags.
@@ -96,6 +103,11 @@ impl Table {
 
     pub fn remove(&mut self, index: usize) -> Subscriber {
         self.0[index].take().expect("the slot is in use")
+    }
+
+    #[inline]
+    pub fn prefetch(&self, index: usize) {
+        prefetch_value(&self.0[index]);
     }
 
     /// A slot that is not in use counts as closed.

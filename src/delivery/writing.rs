@@ -156,7 +156,12 @@ impl Slice<'_> {
     #[inline]
     fn count_write(&mut self, index: usize, sent: usize) {
         self.now = (self.environment.clock)();
-        let subscriber = &self.lane.subscribers[index];
+        let lane = &mut *self.lane;
+        let subscriber = &mut lane.subscribers[index];
+        if subscriber.waiting_since.is_some() {
+            lane.rounds.count_write(self.now, subscriber.last_write.replace(self.now));
+            lane.batching.count_write(sent);
+        }
         subscriber.client.bytes_delivered.add(sent);
         if subscriber.is_lagging() {
             // A client that is working through its backlog is not idle.
@@ -227,6 +232,7 @@ impl Slice<'_> {
         self.set_standing(index, Standing::KeepsUp);
         let lane = &mut *self.lane;
         let subscriber = &mut lane.subscribers[index];
+        lane.queue.stop_holding(index, subscriber);
         subscriber.state = State::Closed;
         subscriber.backlog.clear(&mut lane.store, &mut self.budget);
         lane.tallies[index] = Tally::default();

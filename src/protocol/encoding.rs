@@ -58,6 +58,15 @@ impl Encoding {
     /// Every case, in the order of their declaration.
     pub const ALL: [Self; 5] = [Self::Resp2, Self::Resp3, Self::Numbered, Self::WebSocket, Self::EventStream];
 
+    /// Whether `http-write-interval` applies to it, in place of `write-interval`.
+    #[inline]
+    pub fn is_http(self) -> bool {
+        match self {
+            Self::Resp2 | Self::Resp3 | Self::Numbered => false,
+            Self::WebSocket | Self::EventStream => true,
+        }
+    }
+
     /// Appends one message to `out`.
     pub fn encode(self, frame: Frame<'_>, tag: Tag, out: &mut Vec<u8>) {
         let start = out.len();

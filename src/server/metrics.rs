@@ -102,6 +102,11 @@ fn add_state(page: &mut Page, hub: &Hub) {
         "Subscribers whose sockets do not keep up.",
         hub.data().lagging_subscribers(),
     );
+    page.single(
+        "round_seconds",
+        "Time to write once to each subscriber that has messages.",
+        hub.data().round_time().as_secs_f64(),
+    );
     let subscriptions = Kind::ALL.map(|kind| hub.control().subscriptions(kind));
     page.labelled(
         "subscriptions",

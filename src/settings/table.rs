@@ -160,6 +160,16 @@ pub(super) static ROWS: &[Row] = &[
         .get(|s| show_choice(s.slow_subscriber_policy, SLOW_POLICIES))
         .help("What happens to a subscriber that passes its output limit.")
         .live(),
+    row("write-interval", "MILLISECONDS", "0")
+        .one(|s, v| write_interval(v).map(|value| s.write_interval = value))
+        .get(|s| show(s.write_interval.as_millis()))
+        .help("Least time between two writes of messages to one subscriber. At most 10000.")
+        .live(),
+    row("http-write-interval", "MILLISECONDS", "0")
+        .one(|s, v| write_interval(v).map(|value| s.http_write_interval = value))
+        .get(|s| show(s.http_write_interval.as_millis()))
+        .help("The same for subscribers on the HTTP ports.")
+        .live(),
     row("proto-max-bulk-len", "SIZE", "512mb")
         .one(|s, v| bytes(v, MB).map(|value| s.proto_max_bulk_len = value))
         .get(|s| show(s.proto_max_bulk_len))

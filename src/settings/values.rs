@@ -44,6 +44,10 @@ pub(super) fn seconds(text: &[u8]) -> Parsed<Duration> {
     integer(text, 0, INT_MAX).map(Duration::from_secs)
 }
 
+pub(super) fn write_interval(text: &[u8]) -> Parsed<Duration> {
+    integer(text, 0, 10_000).map(Duration::from_millis)
+}
+
 pub(super) fn permissions(text: &[u8]) -> Parsed<u32> {
     let mode = str::from_utf8(text).ok().and_then(|text| u32::from_str_radix(text, 8).ok());
     mode.filter(|mode| *mode <= 0o777).ok_or_else(|| "argument must be an octal number from 0 to 777".into())

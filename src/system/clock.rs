@@ -20,6 +20,11 @@ impl Moment {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
+    #[inline]
+    pub fn after(self, time: Duration) -> Self {
+        Self(self.0 + time.as_nanos() as u64)
+    }
+
     pub fn elapsed(self) -> Duration {
         Self::now().since(self)
     }

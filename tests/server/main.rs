@@ -22,5 +22,6 @@ mod startup;
 mod tls;
 mod traffic;
 mod wire;
+mod write_interval;
 
 use fanwire_test_support as support;

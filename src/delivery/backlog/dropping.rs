@@ -208,7 +208,8 @@ fn divide(
 ) -> Division {
     let mut frame_len = |start: usize| {
         budget.charge(FRAME_STEPS);
-        encoding.frame_len(&run[start..])
+        // Finding the end of a large frame may take a search through all of it.
+        if messages == 1 { run.len() } else { encoding.frame_len(&run[start..]) }
     };
     let (mut start, mut messages_left) = (0, messages);
     while start < offset {

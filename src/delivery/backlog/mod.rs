@@ -121,12 +121,9 @@ impl Backlog {
     pub fn push(&mut self, content: Content, bytes: Encoded<'_>, messages: usize, store: &mut Store) {
         let sequence = store.next_sequence();
         self.change(store, |backlog, _| {
-            let piece = match bytes {
-                Encoded::Small(bytes) if backlog.extend_last(sequence, content, bytes, messages) => return,
-                Encoded::Small(bytes) => Piece::Owned(bytes.to_vec()),
-                Encoded::Large(block) => Piece::whole(block),
-            };
-            backlog.push_item(Item::new(sequence, content, piece, messages));
+            if !matches!(bytes, Encoded::Small(bytes) if backlog.extend_last(sequence, content, bytes, messages)) {
+                backlog.push_item(Item::new(sequence, content, bytes.to_piece(), messages));
+            }
         });
     }
 

@@ -8,6 +8,7 @@ use crate::delivery::chunk::{END, Reader, Sequence, Span};
 use crate::delivery::gather::{Gather, WRITE_BYTES_MAX};
 use crate::delivery::merge::{Merger, Ties};
 use crate::delivery::store::{Reading, Store};
+use crate::system::prefetch::prefetch_value;
 
 /// One write takes from at most this many feeds, so that its cost does not grow with the number of
 /// channels that a subscriber is behind on.
@@ -101,12 +102,14 @@ impl Backlog {
                 store.spans(only, bound).for_each(|span| visit(Source::Reader(0), span.unsent()));
             }
             _ => {
-                let expected = 4 * readers.len();
+                let expected = readers.len() + 32;
                 let (mut spans, mut sources) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
                 let mut add = |source: Source, span: Span<'a>| {
+                    prefetch_value(span.unsent());
                     sources.push(source);
                     spans.push(span);
                 };
+                readers.iter().for_each(|reader| store.prefetch(reader));
                 let mut ties = Ties::Impossible;
                 for item in self.items_before(bound) {
                     add(Source::Items, item.span());

@@ -45,6 +45,7 @@ fn a_backlog_that_interleaves_with_another_channel_is_held_once() {
     let mut harness = unmodelled(1, 2);
     (0..300).for_each(|_| _ = harness.attach(0, [0]));
     (0..2).for_each(|_| _ = harness.attach(UNLIMITED, [1]));
+    harness.pad(1, 20);
     let waiting = repeat(&mut harness, 10_000, |harness| {
         harness.publish(1, 64);
         harness.publish(0, 64)
@@ -57,6 +58,7 @@ fn a_sparse_backlog_keeps_no_other_messages_alive() {
     let mut harness = unmodelled(1, 2);
     (0..50).for_each(|_| _ = harness.attach(0, [0]));
     (0..2).for_each(|_| _ = harness.attach(UNLIMITED, [1]));
+    harness.pad(1, 20);
     let waiting = repeat(&mut harness, 300, |harness| {
         (0..30).for_each(|_| _ = harness.publish(1, 1000));
         harness.publish(0, 1000)
@@ -91,7 +93,7 @@ fn a_backlog_is_held_once_while_others_come_and_go() {
 #[test]
 fn a_stuck_subscriber_that_comes_and_goes_keeps_only_its_own_messages() {
     let mut harness = unmodelled(1, 1);
-    harness.pad(0, 10);
+    harness.pad(0, 20);
     harness.attach(UNLIMITED, [0]);
     let stuck = harness.attach(0, []);
     let waiting = repeat(&mut harness, 300, |harness| {

@@ -53,6 +53,8 @@ pub struct Harness {
     pub stats: Stats,
     pub meter: Arc<Meter>,
     pub now: Moment,
+    /// How far each write moves the clock.
+    pub write_time: Duration,
     /// Whether `expected` is kept, which takes more time than the lanes do.
     pub is_modelled: bool,
 }
@@ -87,6 +89,7 @@ impl Harness {
             stats: Stats::new(1),
             meter,
             now: Moment(0),
+            write_time: Duration::ZERO,
             is_modelled: true,
         }
     }
@@ -195,15 +198,16 @@ impl Harness {
         let frame = Frame { via: Via::Channel, channel: b"channel", payload: &payload };
         self.entry.message(list, frame, None, &self.meter);
         if self.is_modelled {
-            let encoded = Encoding::ALL.map(|encoding| {
+            let encode = |encoding: Encoding| {
                 let mut bytes = Vec::new();
                 encoding.encode(frame, Tag::None, &mut bytes);
                 Rc::<[u8]>::from(bytes)
-            });
+            };
+            let mut encoded = [const { None }; Encoding::ALL.len()];
             for &peer in peers {
                 let Peer { profile: Profile { encoding, hears_of_losses, .. }, expected, .. } =
                     &mut self.peers[peer];
-                let bytes = Rc::clone(&encoded[*encoding as usize]);
+                let bytes = Rc::clone(encoded[*encoding as usize].get_or_insert_with(|| encode(*encoding)));
                 expected.push(Expected { bytes, notice: hears_of_losses.then_some(*encoding) });
             }
         }
@@ -229,7 +233,7 @@ impl Harness {
     }
 
     pub fn pass_time(&mut self, time: Duration) {
-        self.now.0 += time.as_nanos() as u64;
+        self.now = self.now.after(time);
     }
 
     pub fn request(&self, chore: Chore) {
@@ -238,10 +242,16 @@ impl Harness {
 
     pub fn run_slice(&mut self, lane: usize, mut writes: usize) -> Needs {
         let (lane, cursor, mailbox) = &mut self.lanes[lane];
-        let clock = || self.now;
+        let timed_peers = if self.write_time.is_zero() { &[] } else { &self.peers[..] };
+        let count_writes =
+            || timed_peers.iter().map(|peer| peer.sink.state.lock().writes as u32).sum::<u32>();
+        let writes_before = count_writes();
+        let clock = || self.now.after(self.write_time * (count_writes() - writes_before));
         let environment =
             Environment { log: &self.log, settings: &self.settings, stats: &self.stats, clock: &clock };
-        lane.run_slice(cursor, mailbox, environment, &mut writes)
+        let needs = lane.run_slice(cursor, mailbox, environment, &mut writes);
+        self.now = clock();
+        needs
     }
 
     /// Appends the entry, runs the lanes until they have nothing to do now, and returns the number
@@ -270,6 +280,10 @@ impl Harness {
 
     pub fn dropped(&self) -> usize {
         self.stats.total(|counters| &counters.deliveries_dropped) as usize
+    }
+
+    pub fn round_micros(&self) -> usize {
+        self.lanes[0].2.round_micros.get()
     }
 
     pub fn lagging(&self) -> usize {

@@ -2,6 +2,7 @@
 
 mod costs;
 mod harness;
+mod intervals;
 mod model;
 mod replays;
 mod simulation;

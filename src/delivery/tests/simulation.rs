@@ -53,8 +53,13 @@ impl Simulation {
             harness.settings.output_limits.pubsub.soft_bytes = 15_000;
             harness.settings.output_limits.pubsub.soft_time = Duration::from_secs(1);
         }
-        // Only a long list has open runs.
+        if seed % 3 == 0 {
+            harness.settings.write_interval = Duration::from_millis(200);
+        }
+        // Only the longest list has open runs, and short ones have copies.
         harness.pad(0, 200);
+        harness.pad(1, 20);
+        harness.pad(2, 20);
         Self { harness, random, attached: Vec::new(), scripts: Vec::new(), has_huge_messages: false }
     }
 
@@ -171,6 +176,7 @@ impl Simulation {
         self.harness.open_sinks();
         for _ in 0..self.scripts.len() * 8 + 1 {
             self.wake_replays();
+            self.harness.pass_time(Duration::from_secs(1));
             self.run_and_check_limits();
         }
         self.scripts.clear();

@@ -1,0 +1,118 @@
+//! Decides whose turn it is to be written.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use super::subscriber::{State, Subscriber};
+use crate::system::clock::Moment;
+
+/// Something for subscribers on the Redis ports, and the same for those on the HTTP ports.
+type ByPort<T> = [T; 2];
+
+fn port_of(subscriber: &Subscriber) -> usize {
+    usize::from(subscriber.profile.encoding.is_http())
+}
+
+/// The subscribers that have output. Going through those whose turn has come is a round.
+#[derive(Default)]
+pub struct WriteQueue {
+    /// Each with the lane's position in the log when it joined. One that was closed is skipped.
+    queued: VecDeque<(u32, u64)>,
+    /// Those that are [`State::Held`], by the time of their last write. That, and not the time at
+    /// which they are due, so that a new interval applies to them too.
+    held: ByPort<BTreeSet<(Moment, u32)>>,
+    /// The least time between two writes of messages to one subscriber.
+    intervals: ByPort<Duration>,
+    /// The time at the start of the slice.
+    now: Moment,
+    /// The lane's position in the log.
+    pub position: u64,
+}
+
+impl WriteQueue {
+    #[inline]
+    pub fn start_slice(&mut self, now: Moment, intervals: ByPort<Duration>) {
+        self.now = now;
+        self.intervals = intervals;
+    }
+
+    #[inline]
+    pub fn push(&mut self, index: usize, subscriber: &mut Subscriber) {
+        subscriber.state = State::Queued;
+        self.queued.push_back((index as u32, self.position));
+    }
+
+    /// Notes that a subscriber was given messages.
+    #[inline]
+    pub fn add_messages(&mut self, index: usize, subscriber: &mut Subscriber, published: Moment) {
+        subscriber.waiting_since.get_or_insert(published);
+        if subscriber.state == State::Idle {
+            self.push_or_hold(index, subscriber);
+        }
+    }
+
+    fn push_or_hold(&mut self, index: usize, subscriber: &mut Subscriber) {
+        let port = port_of(subscriber);
+        match subscriber.last_write {
+            Some(last) if self.now.since(last) < self.intervals[port] => {
+                subscriber.state = State::Held;
+                self.held[port].insert((last, index as u32));
+            }
+            _ => self.push(index, subscriber),
+        }
+    }
+
+    /// Notes that a subscriber has output that must not be held.
+    pub fn add_urgent(&mut self, index: usize, subscriber: &mut Subscriber) {
+        if matches!(subscriber.state, State::Idle | State::Held) {
+            self.stop_holding(index, subscriber);
+            self.push(index, subscriber);
+        }
+    }
+
+    /// The caller gives the subscriber its next state.
+    pub fn stop_holding(&mut self, index: usize, subscriber: &Subscriber) {
+        if let (State::Held, Some(last)) = (subscriber.state, subscriber.last_write) {
+            // Its encoding may have changed since.
+            let was_held = self.held.iter_mut().any(|held| held.remove(&(last, index as u32)));
+            assert!(was_held);
+        }
+    }
+
+    /// Takes a held subscriber whose interval has passed. The caller pushes it.
+    #[inline]
+    pub fn pop_due(&mut self) -> Option<usize> {
+        let (held, _) = (self.held.iter_mut().zip(self.intervals)).find(|(held, interval)| {
+            held.first().is_some_and(|(last, _)| self.now.since(*last) >= *interval)
+        })?;
+        held.pop_first().map(|(_, index)| index as usize)
+    }
+
+    /// When the interval of the next held subscriber passes.
+    #[inline]
+    pub fn next_due(&self) -> Option<Moment> {
+        let ports = self.held.iter().zip(self.intervals);
+        ports.filter_map(|(held, interval)| Some(held.first()?.0.after(interval))).min()
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<usize> {
+        self.queued.pop_front().map(|(index, _)| index as usize)
+    }
+
+    /// The length of the round, which leaves out those that are held.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.queued.len()
+    }
+
+    /// How much of the log the lane has read since the first in the queue joined it.
+    #[inline]
+    pub fn read_ahead_bytes(&self) -> u64 {
+        self.queued.front().map_or(0, |(_, position)| self.position - position)
+    }
+
+    pub fn shrink(&mut self) {
+        self.queued.shrink_to_fit();
+    }
+}

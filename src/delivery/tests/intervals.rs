@@ -1,0 +1,145 @@
+//! When messages are held, and what the lane says of its rounds.
+
+use std::time::Duration;
+
+use super::harness::{Harness, UNLIMITED};
+use super::model::Verdict;
+use crate::delivery::lane::Needs;
+use crate::protocol::Encoding;
+
+const INTERVAL: Duration = Duration::from_millis(100);
+const MILLISECOND: Duration = Duration::from_millis(1);
+
+fn writes(harness: &Harness) -> usize {
+    harness.peers[0].sink.state.lock().writes
+}
+
+/// One subscriber, which has had one write and has a message that is held.
+fn holding() -> Harness {
+    let mut harness = Harness::new(1, 1);
+    harness.settings.write_interval = INTERVAL;
+    harness.attach(UNLIMITED, [0]);
+    for _ in 0..2 {
+        harness.publish(0, 10);
+        harness.run();
+        assert_eq!(writes(&harness), 1);
+    }
+    harness
+}
+
+#[test]
+fn messages_wait_for_the_interval_and_one_after_a_quiet_spell_does_not() {
+    let mut harness = holding();
+    assert_eq!(harness.run_slice(0, 1), Needs::SliceAt(harness.now.after(INTERVAL)));
+    for (time, expected_writes) in [(INTERVAL - MILLISECOND, 1), (MILLISECOND, 2), (INTERVAL, 3)] {
+        harness.pass_time(time);
+        harness.publish(0, 10);
+        harness.run();
+        assert_eq!(writes(&harness), expected_writes);
+    }
+    assert_eq!(harness.verdict(0), Verdict::default());
+}
+
+#[test]
+fn a_reply_a_large_backlog_a_departure_and_a_new_interval_each_end_the_wait() {
+    let events: [fn(&mut Harness); 4] = [
+        |harness| harness.reply(0, b"+PONG\r\n"),
+        |harness| _ = harness.publish(0, 300_000),
+        |harness| harness.detach(0),
+        |harness| harness.settings.write_interval = Duration::ZERO,
+    ];
+    for event in events {
+        let mut harness = holding();
+        event(&mut harness);
+        harness.run();
+        assert_eq!((writes(&harness), harness.verdict(0)), (2, Verdict::default()));
+    }
+}
+
+#[test]
+fn a_reply_does_not_start_an_interval() {
+    let mut harness = holding();
+    for _ in 0..2 {
+        harness.pass_time(INTERVAL);
+        harness.run();
+    }
+    harness.reply(0, b"+PONG\r\n");
+    harness.run();
+    harness.publish(0, 10);
+    harness.run();
+    assert_eq!(harness.verdict(0), Verdict::default());
+}
+
+#[test]
+fn each_encoding_follows_the_interval_of_its_port() {
+    for encoding in Encoding::ALL {
+        let mut harness = Harness::new(1, 1);
+        harness.settings.http_write_interval = INTERVAL;
+        harness.attach(UNLIMITED, [0]);
+        harness.peers[0].profile.encoding = encoding;
+        harness.reply(0, b"");
+        for _ in 0..2 {
+            harness.publish(0, 10);
+            harness.run();
+        }
+        assert_eq!(writes(&harness), if encoding.is_http() { 1 } else { 2 }, "{encoding:?}");
+    }
+}
+
+#[test]
+fn the_time_of_a_round_is_that_of_one_write_to_each_with_or_without_an_interval() {
+    for interval in [Duration::ZERO, INTERVAL] {
+        let mut harness = Harness::new(1, 1);
+        harness.settings.write_interval = interval;
+        (0..40).for_each(|_| _ = harness.attach(UNLIMITED, [0]));
+        harness.write_time = MILLISECOND / 10;
+        for step in 0..1500 {
+            if step % 20 == 0 {
+                harness.publish(0, 10);
+            }
+            harness.run();
+            harness.pass_time(MILLISECOND);
+        }
+        assert_eq!(harness.round_micros(), 4000);
+        for _ in 0..4 {
+            harness.pass_time(Duration::from_secs(1));
+            harness.run();
+        }
+        assert_eq!((harness.round_micros(), harness.run_slice(0, 1)), (0, Needs::Nothing));
+    }
+}
+
+/// Publishes for 300 ms to 10 subscribers in turn, in steps of 100 µs. Returns the messages and the
+/// writes. No more than `window` messages are ever unwritten.
+fn load(workers: usize, messages_per_step: usize, window: usize) -> (usize, usize) {
+    let mut harness = Harness::new(1, 10);
+    harness.settings.workers = workers;
+    harness.is_modelled = false;
+    (0..10).for_each(|channel| _ = harness.attach(UNLIMITED, [channel]));
+    let (mut messages, mut bytes) = (0, 0);
+    for _ in 0..3000 {
+        let received: usize = harness.peers.iter().map(|peer| peer.sink.state.lock().received.len()).sum();
+        let unwritten = (bytes - received) * messages / bytes.max(1);
+        for _ in 0..messages_per_step.min(window.saturating_sub(unwritten)) {
+            bytes += harness.publish(messages % 10, 10);
+            messages += 1;
+        }
+        harness.run();
+        harness.pass_time(MILLISECOND / 10);
+    }
+    (messages, harness.peers.iter().map(|peer| peer.sink.state.lock().writes).sum())
+}
+
+#[test]
+fn with_several_workers_only_a_sustained_load_is_batched() {
+    let (messages, writes) = load(2, 20, usize::MAX);
+    assert!(messages > 20 * writes, "{messages} messages took {writes} writes");
+    assert_eq!(load(2, 5, usize::MAX), (15_000, 15_000));
+    assert_eq!(load(1, 20, usize::MAX), (60_000, 30_000));
+}
+
+#[test]
+fn batching_gives_way_to_publishers_that_wait_for_their_messages() {
+    let (messages, _) = load(2, 20, 20);
+    assert!(messages > 50_000, "{messages} of 60,000 messages were published");
+}
