@@ -252,6 +252,7 @@ pub fn reject(turn: &mut Turn<'_>, row: Option<Row>, text: &[u8]) {
 /// Runs a command that has passed the checks, and answers it unless it must be offered again.
 pub fn call(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Reply {
     let replies_start = turn.replies().bytes.len();
+    let reserved_before = turn.allowance.reserved_bytes();
     // Most handlers go over their words once or twice, and so need not pay for that themselves.
     let word_steps =
         args.len() * WORD_STEPS + Budget::steps_for_bytes(args.iter().map(|arg| arg.len()).sum());
@@ -263,7 +264,8 @@ pub fn call(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Reply {
         }
         Err(again) => return Err(again),
     }
-    let reply_bytes = turn.replies().bytes.len().saturating_sub(replies_start);
+    let reserved = turn.allowance.reserved_bytes().saturating_sub(reserved_before);
+    let reply_bytes = turn.replies().bytes.len().saturating_sub(replies_start + reserved);
     turn.allowance.budget.charge(reply_bytes.min(UNRESERVED_REPLY_BYTES_MAX) / REPLY_BYTES_PER_STEP);
     count_calls(turn, row, 1);
     Ok(())

@@ -2,7 +2,7 @@
 
 use super::checks::{Denial, permit};
 use super::dispatch::{COMMAND_STEPS, call, reject};
-use super::{Action, Error, Reply, Row, publish, script, subscribe};
+use super::{Action, Error, Flags, Reply, Row, publish, script, subscribe};
 use crate::access::Categories;
 use crate::broker::{CONTROL_STEPS_MAX, Change, Lack, Message, Pace, Rejection, is_reserved};
 use crate::budget::Budget;
@@ -13,6 +13,10 @@ use crate::session::{Answers, Transaction, Turn};
 
 /// Taking one word out of the transaction.
 const WORD_STEPS: usize = 8;
+
+/// A fast command with no more than this costs about a step for each byte, and a login this much more.
+const SHORT_COMMAND_BYTES_MAX: usize = 1024;
+const LOGIN_STEPS: usize = 1000;
 
 /// As much as one read of small requests is answered with.
 const UNCHARGED_REPLY_BYTES_MAX: usize = 64 * 1024;
@@ -72,7 +76,10 @@ pub fn enqueue(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Reply {
         _ => {
             contents.has_other_commands = true;
             contents.reads_routes |= row.categories.intersects(Categories::PUBSUB);
-            contents.has_unknown_cost |= !row.categories.intersects(Categories::FAST);
+            contents.has_unknown_cost |=
+                !row.categories.intersects(Categories::FAST) || word_bytes > SHORT_COMMAND_BYTES_MAX;
+            contents.steps += word_bytes.min(SHORT_COMMAND_BYTES_MAX)
+                + if row.flags.has(Flags::NO_AUTH) { LOGIN_STEPS } else { 0 };
         }
     }
     turn.replies().simple("QUEUED");

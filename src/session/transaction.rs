@@ -41,6 +41,13 @@ impl Transaction {
         self.words.len() + size_of_val(&*self.word_lens) + size_of_val(&*self.commands)
     }
 
+    /// With the room that the buffers have to spare.
+    pub fn held_bytes(&self) -> usize {
+        self.words.capacity()
+            + self.word_lens.capacity() * size_of::<usize>()
+            + self.commands.capacity() * size_of::<(usize, usize)>()
+    }
+
     /// What is moved if a command with these words does not fit the present buffers.
     pub fn bytes_moved_by(&self, words: usize, word_bytes: usize) -> usize {
         fn moved<T>(buffer: &Vec<T>, more: usize) -> usize {

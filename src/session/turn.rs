@@ -133,8 +133,11 @@ impl<'a> Turn<'a> {
 
     /// Pays for a reply whose size a client can choose.
     pub fn reserve_reply(&mut self, bytes: usize) -> Result<(), Error> {
-        self.spend(Budget::steps_for_bytes(bytes))?;
-        self.reserve(bytes)
+        // A buffer that must grow is there twice while it moves.
+        let replies = &self.session.output.replies.bytes;
+        let moved = if replies.len() + bytes > replies.capacity() { replies.len() } else { 0 };
+        self.spend(Budget::steps_for_bytes(bytes + moved))?;
+        self.reserve(bytes + moved)
     }
 
     pub fn set_user(&mut self, user: Arc<User>, is_authenticated: bool) {
@@ -329,7 +332,7 @@ impl<'a> Turn<'a> {
         let activity = &output.client.activity;
         activity.touch(self.now);
         activity.multi_commands.set(transaction.as_ref().map(|transaction| transaction.len()));
-        activity.multi_bytes.set(transaction.as_ref().map_or(0, |transaction| transaction.bytes()));
+        activity.multi_bytes.set(transaction.as_ref().map_or(0, |transaction| transaction.held_bytes()));
         if !self.waits.is_empty() {
             return Next::Wait(self.waits);
         }

@@ -3,8 +3,8 @@
 mod cleanup;
 mod commands;
 mod drop_oldest;
-mod fairness;
 mod insight;
+mod isolation;
 mod limits;
 mod listeners;
 mod logging;

@@ -1,0 +1,86 @@
+//! What a request makes the server hold is charged first, and refused at the cap.
+
+use super::*;
+use crate::support::Signal;
+use crate::traffic::subscriber;
+
+const CAP_BYTES: u64 = 8 * 1024 * 1024;
+const CAP: [&str; 2] = ["--maxmemory-clients", "8mb"];
+
+#[test]
+fn a_batch_whose_matches_pass_the_cap_is_refused_and_closes_nobody() {
+    let server = Server::start(&CAP);
+    let (mut listener, mut publisher) = (server.client(), server.client());
+    subscribe_all(&mut listener, "PSUBSCRIBE", (0..1000).map(|number| format!("[c{number}]")));
+    let reply = publisher.call_args(["MPUBLISH", "c"].into_iter().chain(std::iter::repeat_n("x", 6000)));
+    assert!(reply.to_string().contains("OOM"), "{reply:?}");
+    listener.expect_quiet();
+    assert_eq!(publisher.info("evicted_clients"), 0);
+}
+
+#[test]
+fn the_replies_of_a_transaction_cannot_pass_the_cap() {
+    let server = Server::start(&CAP);
+    let mut holder = subscriber(&server, &"a".repeat(1_000_000));
+    let mut client = server.client();
+    client.send_raw(&transaction(&encode(["PUBSUB", "CHANNELS"]).repeat(1000)));
+    client.expect("OK");
+    (0..1000).for_each(|_| client.expect("QUEUED"));
+    let replies = client.read();
+    let listed = replies.items().iter().take_while(|reply| !reply.to_string().contains("OOM")).count();
+    assert!(listed > 0 && listed as u64 * 1_000_000 < CAP_BYTES, "{listed}");
+    assert_eq!(replies.items().len(), 1000);
+    holder.expect_quiet();
+}
+
+#[test]
+fn a_subscribe_that_would_pass_the_cap_is_refused_whole() {
+    let server = Server::start(&CAP);
+    let mut client = server.client();
+    let reply = client.call_args(
+        std::iter::once("SUBSCRIBE".to_owned()).chain((0..100_000).map(|number| number.to_string())),
+    );
+    assert!(reply.to_string().contains("OOM"), "{reply:?}");
+    assert_eq!((client.info("subscriptions"), client.info("evicted_clients")), (0, 0));
+}
+
+#[test]
+fn publishes_that_wait_for_the_upstream_count_against_the_cap() {
+    let upstream = Server::start(&[]);
+    let url = format!("redis://{}", upstream.address());
+    let relay = Server::with(&CAP).args(&["--upstream", &url, "--upstream-timeout", "600"]).start();
+    let mut admin = relay.client();
+    eventually("the link is up", || admin.call("INFO upstream").text().contains("upstream_link_status:up"));
+    upstream.signal(Signal::STOP);
+    let request = encode(["PUBLISH", "c", &"x".repeat(1_000_000)]);
+    let publish = |_| {
+        let mut client = relay.client();
+        // It may be closed before it has sent all.
+        let _ = client.try_send_raw(&request);
+        client
+    };
+    let _waiting: Vec<_> = (0..40).map(publish).collect();
+    eventually("most are closed", || admin.info("evicted_clients") >= 30);
+}
+
+#[test]
+fn freed_memory_goes_back_to_the_system_from_every_worker() {
+    let server = Server::start(&["--workers", "4"]);
+    let mut admin = server.client();
+    let idle_bytes = admin.info("used_memory");
+    let crowd = crate::traffic::in_parallel(8, |client| {
+        let mut subscriber = server.client();
+        subscribe_all(&mut subscriber, "SUBSCRIBE", (0..5000).map(|name| format!("{client}.{name:02000}")));
+        subscriber
+    });
+    let grown_bytes = admin.info("used_memory") - idle_bytes;
+    assert!(grown_bytes > 80_000_000);
+    drop(crowd);
+    eventually("the memory is back", || {
+        // More questions than this would count as traffic.
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        let info = admin.call("INFO memory");
+        let used = info.text().lines().find_map(|line| line.strip_prefix("used_memory:")).unwrap();
+        used.parse::<u64>().unwrap() < idle_bytes + grown_bytes / 8
+    });
+}
