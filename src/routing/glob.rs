@@ -30,10 +30,13 @@ pub fn matches_after(
     let mut retry: Option<(&[u8], &[u8])> = None;
     loop {
         if let [b'*', after_star @ ..] = pattern {
-            // A literal that is longer than the budget need not be read to its end.
-            let affordable = &after_star[..after_star.len().min(budget.left())];
-            let (literal, rest) = after_star.split_at(literal_prefix(affordable).len());
+            // A literal that is longer than the text cannot match, and need not be read to its end.
+            let useful = &after_star[..after_star.len().min(text.len() + 1)];
+            let (literal, rest) = after_star.split_at(literal_prefix(useful).len());
             budget.spend(1 + literal.len())?;
+            if literal.len() > text.len() {
+                return Ok(false);
+            }
             match rest {
                 // Most patterns end in a star, and the test spares them a call to `memcmp`.
                 [] => return Ok(literal.is_empty() || text.ends_with(literal)),
