@@ -50,6 +50,7 @@ mod client;
 mod commands;
 mod delivery;
 mod disabled;
+mod history;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 pub mod internals;

@@ -47,7 +47,7 @@ const OTHERS: &str = "\
     command|getkeys command|getkeysandflags command|help command|info command|list config config|get \
     config|help config|resetstat config|rewrite config|set debug discard echo exec failover \
     function|delete function|dump function|flush function|help function|kill function|list function|load \
-    function|restore function|stats hello hotkeys hotkeys|get hotkeys|help hotkeys|reset hotkeys|start \
+    function|restore function|stats hello historyfeed hotkeys hotkeys|get hotkeys|help hotkeys|reset hotkeys|start \
     hotkeys|stop info lastsave latency latency|doctor latency|graph latency|help latency|histogram \
     latency|history latency|latest latency|reset lolwut memory memory|doctor memory|help \
     memory|malloc-stats memory|purge memory|stats memory|usage module module|help module|list module|load \

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::{Allowance, Hub, Rejection, Stop};
 use crate::budget::{Budget, Exhausted};
+use crate::history::{RuleIndex, Rules};
 use crate::log::{ENCODED_BYTES_MAX, Entry, Snapshot};
 use crate::protocol::frame::{Frame, Via};
 use crate::routing::{Kind, Routes, Slot, Subscribers, WARMED_LOOKUPS};
@@ -15,6 +16,9 @@ const MESSAGE_STEPS: usize = 40;
 
 /// No less than an entry holds for one list of one message, beside the frame's own bytes.
 const RUN_BYTES: usize = 256;
+
+/// No less than an entry holds for a kept message, beside its channel and payload.
+const KEPT_BYTES: usize = 64;
 
 /// The size of an entry is guessed from this many messages.
 const SAMPLE_MESSAGES: usize = 2;
@@ -66,6 +70,9 @@ pub(super) trait Routable {
         budget: &mut Budget,
         lists: &mut Lists<'r>,
     ) -> Result<(), Exhausted>;
+
+    /// The rule that keeps it, if one does.
+    fn rule(&self, rules: &Rules, budget: &mut Budget) -> Result<Option<RuleIndex>, Exhausted>;
 }
 
 impl Routable for Message<'_> {
@@ -95,17 +102,31 @@ impl Routable for Message<'_> {
         budget: &mut Budget,
         lists: &mut Lists<'r>,
     ) -> Result<(), Exhausted> {
-        budget.spend_bytes(self.channel.len())?;
-        if let Some(list) = routes.get(self.kind, self.channel) {
-            lists.push((if self.kind == Kind::Shard { Via::Shard } else { Via::Channel }, list));
-        }
-        if self.kind == Kind::Shard {
-            return Ok(());
-        }
-        routes
-            .patterns
-            .for_each_match(self.channel, budget, |pattern, list| lists.push((Via::Pattern(pattern), list)))
+        lists_of_channel(self.kind, self.channel, routes, budget, lists)
     }
+
+    #[inline]
+    fn rule(&self, rules: &Rules, budget: &mut Budget) -> Result<Option<RuleIndex>, Exhausted> {
+        if self.kind == Kind::Shard { Ok(None) } else { rules.find(self.channel, budget) }
+    }
+}
+
+#[inline]
+pub(super) fn lists_of_channel<'r>(
+    kind: Kind,
+    channel: &[u8],
+    routes: &'r Routes,
+    budget: &mut Budget,
+    lists: &mut Lists<'r>,
+) -> Result<(), Exhausted> {
+    budget.spend_bytes(channel.len())?;
+    if let Some(list) = routes.get(kind, channel) {
+        lists.push((if kind == Kind::Shard { Via::Shard } else { Via::Channel }, list));
+    }
+    if kind == Kind::Shard {
+        return Ok(());
+    }
+    routes.patterns.for_each_match(channel, budget, |pattern, list| lists.push((Via::Pattern(pattern), list)))
 }
 
 /// Counts the first of `messages`, which were published and made these deliveries.
@@ -170,6 +191,7 @@ impl Routing<'_> {
             return Err(Rejection::ShuttingDown.into());
         }
         let routes = &self.snapshot.routes;
+        let rules = self.hub.history().map(|history| history.rules());
         let bytes_max = self.hub.config().settings.client_query_buffer_limit.min(ENTRY_BYTES_MAX);
         let mut counts = Counts::with_capacity(messages.len().min(allowance.budget.left() / MESSAGE_STEPS));
         let mut lists = Lists::new();
@@ -181,8 +203,13 @@ impl Routing<'_> {
                 routes.warm(channels.filter(|channel| channel.len() <= WARMED_NAME_BYTES_MAX));
             }
             let may_end_here = self.batch == Batch::Divisible && at > 0;
-            let found = find_lists(messages, at, routes, &mut allowance.budget, &mut lists);
-            let growth = growth_bytes(message, &lists);
+            let mut found = find_lists(messages, at, routes, &mut allowance.budget, &mut lists);
+            let (mut growth, mut rule) = (growth_bytes(message, &lists), None);
+            if let Some(rules) = rules {
+                found =
+                    found.and_then(|()| message.rule(rules, &mut allowance.budget)).map(|kept| rule = kept);
+                growth += rule.map_or(0, |_| KEPT_BYTES + message.channel().len() + message.payload().len());
+            }
             if may_end_here && entry.bytes() + growth > BATCH_BYTES_MAX {
                 break;
             }
@@ -196,9 +223,10 @@ impl Routing<'_> {
                 Err(stop) => return Err(stop),
             }
             let (channel, payload) = (message.channel(), message.payload());
+            let kept = rule.map(|rule| entry.kept.push(channel, payload, rule));
             let mut count = 0;
             for &(via, list) in &lists {
-                entry.message(list, Frame { via, channel, payload }, None, &self.hub.meter);
+                entry.message(list, Frame { via, channel, payload }, kept, &self.hub.meter);
                 count += list.count();
             }
             counts.push(count);

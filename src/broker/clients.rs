@@ -55,6 +55,7 @@ impl Table {
 pub struct Census {
     pub connected: usize,
     pub subscribed: usize,
+    pub blocked: usize,
     pub input_bytes_max: usize,
     pub output_bytes_max: usize,
     /// As if nothing were shared.
@@ -174,6 +175,7 @@ impl Clients {
         self.all().iter().fold(Census::default(), |so_far, client| Census {
             connected: so_far.connected + 1,
             subscribed: so_far.subscribed + usize::from(client.subscription_count() > 0),
+            blocked: so_far.blocked + usize::from(client.activity.is_blocked.get()),
             input_bytes_max: so_far.input_bytes_max.max(client.activity.input_capacity.get()),
             output_bytes_max: so_far.output_bytes_max.max(client.output_bytes()),
             output_bytes: so_far.output_bytes + client.output_bytes(),

@@ -129,7 +129,11 @@ impl Hub {
     }
 }
 
-impl Change<'_> {
+impl<'a> Change<'a> {
+    pub(super) fn hub(&self) -> &'a Hub {
+        self.hub
+    }
+
     /// What joining or leaving `names` names of `bytes` bytes in all costs. Each is hashed and copied
     /// a few times.
     pub fn steps_for(names: usize, bytes: usize) -> usize {

@@ -8,7 +8,7 @@ use super::lifecycle::Lifecycle;
 use super::{Allowance, Output};
 use crate::budget::Meter;
 use crate::delivery::{Environment, Lanes};
-use crate::log::{Entry, Log};
+use crate::log::{Cursor, Entry, Log};
 use crate::routing::{LaneSet, Routes};
 use crate::stats::Stats;
 use crate::system::clock::Moment;
@@ -24,13 +24,13 @@ pub struct DataPlane {
 
 impl DataPlane {
     pub(super) fn new(
-        lanes: usize,
+        log: Log,
+        cursors: Vec<Cursor>,
         config: &Arc<ConfigStore>,
         lifecycle: &Arc<Lifecycle>,
         stats: &Arc<Stats>,
         meter: &Arc<Meter>,
     ) -> Self {
-        let (log, cursors) = Log::new(lanes);
         Self {
             log,
             lanes: Lanes::new(cursors, meter),

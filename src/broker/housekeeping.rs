@@ -86,7 +86,9 @@ fn close_idle_clients(hub: &Hub) {
     off_worker_if_many(hub.clients.count() / 16, || {
         let now = Moment::now();
         for client in hub.clients.all() {
-            let is_exempt = client.subscription_count() > 0 || matches!(client.origin, Origin::InProcess);
+            let is_exempt = client.subscription_count() > 0
+                || client.activity.is_blocked.get()
+                || matches!(client.origin, Origin::InProcess);
             if !is_exempt && now.since(client.activity.last_active()) > timeout {
                 client.close(CloseReason::IdleTimeout);
             }

@@ -18,9 +18,11 @@ mod outcome;
 mod output;
 mod publish;
 mod readiness;
+mod resume;
 mod revocation;
 pub mod roll_call;
 mod scheduler;
+mod shared_reply;
 pub mod upstream;
 
 use std::sync::Arc;
@@ -41,7 +43,11 @@ pub use publish::Publisher;
 pub use readiness::readiness;
 pub use revocation::ChangedUsers;
 
+pub use crate::routing::is_reserved;
+
 use crate::budget::Meter;
+use crate::history::History;
+use crate::log::Log;
 use crate::routing::LANES_MAX;
 use crate::settings::Settings;
 use crate::stats::Stats;
@@ -53,12 +59,6 @@ use eviction::Evictor;
 use lifecycle::Lifecycle;
 use scheduler::Scheduler;
 use upstream::UpstreamState;
-
-/// Whether a channel is one of the server's own, which clients may listen to but not publish to.
-#[inline]
-pub fn is_reserved(name: &[u8]) -> bool {
-    name.starts_with(b"__fanwire__:")
-}
 
 /// What belongs to the process, and so is left alone when the broker is a library.
 #[derive(Default)]
@@ -76,6 +76,7 @@ pub struct Hub {
     clients: Clients,
     evictor: Evictor,
     upstream: UpstreamState,
+    history: Option<Arc<History>>,
     config: Arc<ConfigStore>,
     lifecycle: Arc<Lifecycle>,
     stats: Arc<Stats>,
@@ -88,10 +89,17 @@ impl Hub {
         let workers = config.settings.workers;
         let lanes = workers.min(LANES_MAX);
         let meter = Meter::new(config.settings.maxmemory_clients_bytes());
+        let (log, cursors, history) = if config.settings.history.rules.is_empty() {
+            let (log, cursors) = Log::new(lanes);
+            (log, cursors, None)
+        } else {
+            let (log, cursors, recorder) = Log::with_recorder(lanes);
+            (log, cursors, Some(Arc::new(History::open(&config.settings, recorder, &meter))))
+        };
         let stats = Arc::new(Stats::new(workers));
         let config = Arc::new(ConfigStore::new(config, Arc::clone(&meter), hooks.set_log_level));
         let lifecycle = Arc::new(Lifecycle::new());
-        let data = DataPlane::new(lanes, &config, &lifecycle, &stats, &meter);
+        let data = DataPlane::new(log, cursors, &config, &lifecycle, &stats, &meter);
         let hub = Arc::new(Self {
             control: ControlPlane::new(data.log.snapshot(), lanes),
             data,
@@ -99,6 +107,7 @@ impl Hub {
             clients: Clients::new(Arc::clone(&config), Arc::clone(&stats)),
             evictor: Evictor::default(),
             upstream: UpstreamState::default(),
+            history,
             config,
             lifecycle,
             stats,
@@ -109,6 +118,7 @@ impl Hub {
         }
         hub.spawn(move |hub| async move { housekeeping::run(&hub, hooks.release_memory).await });
         hub.spawn(|hub| async move { hub.evictor.run(&hub).await });
+        hub.start_history();
         hub
     }
 

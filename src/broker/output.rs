@@ -1,7 +1,11 @@
 //! Where a connection's replies go.
 
+use std::io::IoSlice;
 use std::sync::Arc;
 
+use bytes::Bytes;
+
+use super::shared_reply::{Parts, SharedReply};
 use crate::budget::{Charge, Meter, OverCeiling};
 use crate::client::Client;
 use crate::client::Sink;
@@ -25,8 +29,10 @@ pub struct Output {
     pub replies: Replies,
     /// How much of `replies` the connection has written itself.
     sent: usize,
+    /// Follows `replies`. No request is handled until it is written, so nothing follows it.
+    shared: Option<Box<SharedReply>>,
     pub slow_policy: Option<SlowPolicy>,
-    /// For a client that does not speak RESP.
+    /// In place of the protocol of its replies.
     pub encoding: Option<Encoding>,
     pub(super) hears_of_losses: bool,
     /// What the lane was last told.
@@ -44,6 +50,7 @@ impl Output {
             sink,
             replies: Replies::default(),
             sent: 0,
+            shared: None,
             slow_policy: None,
             encoding: None,
             hears_of_losses: false,
@@ -64,10 +71,55 @@ impl Output {
         &self.replies.bytes[self.sent..]
     }
 
+    /// Puts bytes that are held elsewhere into the last reply, each at its place in `replies`.
+    pub fn share(&mut self, parts: Vec<(usize, Bytes)>) {
+        assert!(parts.is_empty() || !self.is_attached() && !self.has_shared());
+        if let Some(&(start, _)) = parts.first() {
+            self.shared = Some(Box::new(SharedReply::new(start, self.replies.bytes.split_off(start), parts)));
+        }
+    }
+
+    #[inline]
+    pub fn has_shared(&self) -> bool {
+        self.shared.is_some()
+    }
+
+    /// With the shared part.
+    #[inline]
+    pub fn unsent_len(&self) -> usize {
+        self.unsent().len() + self.shared.as_ref().map_or(0, |shared| shared.len())
+    }
+
+    /// The memory that only this connection's unsent replies hold.
+    #[inline]
+    pub fn held_bytes(&self) -> usize {
+        let own = if self.unsent().is_empty() { 0 } else { self.replies.bytes.capacity() };
+        own + self.shared.as_ref().map_or(0, |shared| shared.held_bytes())
+    }
+
+    /// What the connection writes next.
+    #[inline]
+    pub fn parts(&self) -> Parts<'_> {
+        let mut parts = Parts::new();
+        if !self.unsent().is_empty() {
+            parts.push(IoSlice::new(self.unsent()));
+        }
+        if let Some(shared) = &self.shared {
+            shared.add_next_parts(&mut parts);
+        }
+        parts
+    }
+
     /// Forgets replies that the connection has written itself.
     #[inline]
-    pub fn mark_sent(&mut self, len: usize) {
+    pub fn mark_sent(&mut self, mut len: usize) {
         self.client.activity.bytes_out.add(len);
+        if let Some(shared) = &mut self.shared {
+            let own = len.min(self.replies.bytes.len() - self.sent);
+            shared.mark_sent(len - own);
+            len = own;
+            self.shared.take_if(|shared| shared.len() == 0);
+        }
         self.sent += len;
         let bytes = &mut self.replies.bytes;
         if self.sent >= bytes.len() / 2 {
@@ -78,9 +130,13 @@ impl Output {
         }
     }
 
+    pub fn encoding(&self) -> Encoding {
+        self.encoding.unwrap_or(self.replies.protocol.into())
+    }
+
     fn profile(&self) -> Profile {
         Profile {
-            encoding: self.encoding.unwrap_or(self.replies.protocol.into()),
+            encoding: self.encoding(),
             is_subscribed: self.client.subscription_count() > 0,
             hears_of_losses: self.hears_of_losses || self.client.origin.is_http(),
             slow_policy: self.slow_policy,
@@ -91,6 +147,7 @@ impl Output {
     pub fn discard_replies(&mut self) {
         self.replies.bytes = Vec::new();
         self.sent = 0;
+        self.shared = None;
     }
 
     /// The slot, if the lane has yet to be given replies or a new profile.

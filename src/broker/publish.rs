@@ -102,7 +102,7 @@ impl Hub {
                 Err(stop) => return Err(stop),
             };
             // Looked at only now, so that a message for nobody does not wait behind those for many.
-            if allowance.pace == Pace::Quick && !entry.runs.is_empty() {
+            if allowance.pace == Pace::Quick && !entry.is_empty() {
                 self.check_room_for_messages(allowance)?;
             }
             if allowance.pace == Pace::Costly {

@@ -67,8 +67,19 @@ impl Hub {
                     .filter(|client| client.origin.is_http())
                     .for_each(|client| client.wake());
             }
+            self.wake_blocked(changed);
             return Ok(self.close_revoked(changed, &old.users, &new.users));
         }
+    }
+
+    /// A blocked reader checks its own permissions again when it finds that the users have changed.
+    fn wake_blocked(&self, changed: ChangedUsers<'_>) {
+        let clients = match changed {
+            _ if self.history.is_none() => return,
+            ChangedUsers::These(names) => names.iter().flat_map(|name| self.clients.of_user(name)).collect(),
+            ChangedUsers::All => self.clients.all(),
+        };
+        clients.iter().filter(|client| client.activity.is_blocked.get()).for_each(|client| client.wake());
     }
 
     fn losses<'a>(&self, changed: ChangedUsers<'_>, old: &Users, new: &'a Users) -> Vec<(Name, Loss<'a>)> {

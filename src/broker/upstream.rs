@@ -7,13 +7,15 @@ use std::sync::{Arc, OnceLock};
 use ahash::HashSet;
 use bytes::Bytes;
 
-use super::batch::{Lists, Routable, find_lists};
+use super::batch::{Lists, Routable, find_lists, lists_of_channel};
 use super::roll_call::{self, RollCall};
 use super::{Allowance, Batch, CLIENT_STEPS, Hub, Message, Pace, Rejection, Stop, is_reserved};
 use crate::budget::{Budget, Exhausted};
 use crate::client::{Client, CloseReason};
 use crate::delivery::LOST_CHANNEL;
+use crate::history::{RuleIndex, Rules};
 use crate::log::Frames;
+use crate::protocol::Id;
 use crate::protocol::frame::Via;
 use crate::routing::{Kind, Name, Routes};
 use crate::system::clock::Moment;
@@ -46,7 +48,8 @@ pub struct Forwarded {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Reach {
     pub subscribers: usize,
-    /// The channel and the patterns that it matches. The upstream sends a copy back for each.
+    /// The channel and the patterns that it matches. The upstream sends a copy back for each, and
+    /// perhaps one for a history rule.
     pub names: usize,
 }
 
@@ -107,9 +110,17 @@ pub struct Relayed<'a> {
     pub name: &'a [u8],
     pub channel: &'a [u8],
     pub payload: &'a [u8],
+    /// The id that the upstream gave it, if that keeps a history for this node.
+    pub id: Option<Id>,
+    /// Set on the one copy of a kept message that is recorded. That copy is for all subscribers of its channel.
+    pub rule: Option<RuleIndex>,
 }
 
-impl Relayed<'_> {
+impl<'a> Relayed<'a> {
+    pub fn new(kind: Kind, name: &'a [u8], channel: &'a [u8], payload: &'a [u8]) -> Self {
+        Self { kind, name, channel, payload, id: None, rule: None }
+    }
+
     #[inline]
     pub fn is_roll_call(&self) -> bool {
         roll_call::is_its_channel(self.kind, self.name)
@@ -143,6 +154,9 @@ impl Routable for Relayed<'_> {
         budget: &mut Budget,
         lists: &mut Lists<'r>,
     ) -> Result<(), Exhausted> {
+        if self.rule.is_some() {
+            return lists_of_channel(Kind::Channel, self.channel, routes, budget, lists);
+        }
         budget.spend_bytes(self.name.len())?;
         let via = match self.kind {
             Kind::Channel => Via::Channel,
@@ -153,6 +167,11 @@ impl Routable for Relayed<'_> {
         let passes = !is_reserved(self.channel) || self.is_roll_call();
         lists.extend(routes.get(self.kind, self.name).filter(|_| passes).map(|list| (via, list)));
         Ok(())
+    }
+
+    #[inline]
+    fn rule(&self, _: &Rules, _: &mut Budget) -> Result<Option<RuleIndex>, Exhausted> {
+        Ok(self.rule)
     }
 }
 
@@ -215,7 +234,7 @@ impl Hub {
                 payload: Bytes::copy_from_slice(message.payload),
                 reach: Reach {
                     subscribers: lists.iter().map(|(_, list)| list.count()).sum(),
-                    names: lists.len(),
+                    names: lists.len() + usize::from(self.history.is_some()),
                 },
             });
             if batch == Batch::Divisible && allowance.pace() == Pace::Costly {
@@ -226,8 +245,9 @@ impl Hub {
     }
 
     /// Resolves once the messages are in the log. One that is too large for this server's memory is
-    /// missing for its subscribers, who are treated as after any other gap.
-    pub async fn deliver_relayed(&self, mut messages: &[Relayed<'_>]) {
+    /// missing for its subscribers, who are treated as after any other gap. If it is a kept one, that is
+    /// an error, after which the link must end so that the history has no hole.
+    pub async fn deliver_relayed(&self, mut messages: &[Relayed<'_>]) -> Result<(), Rejection> {
         while !messages.is_empty() {
             let appending = self.work(|allowance| {
                 let now = Moment::now();
@@ -238,7 +258,8 @@ impl Hub {
                 Ok(())
             });
             match appending.await {
-                Ok(()) | Err(Rejection::ShuttingDown) => return,
+                Ok(()) | Err(Rejection::ShuttingDown) => break,
+                Err(rejection) if messages[0].rule.is_some() => return Err(rejection),
                 Err(rejection) => {
                     tracing::debug!(%rejection, "cannot deliver a message from the upstream");
                     let name = (messages[0].kind, Name::from(messages[0].name));
@@ -247,6 +268,7 @@ impl Hub {
                 }
             }
         }
+        Ok(())
     }
 
     pub fn has_subscribers(&self, kind: Kind, name: &[u8]) -> bool {
@@ -256,10 +278,12 @@ impl Hub {
     /// Messages may have been lost on the way from the upstream. Tells the subscribers that listen
     /// for that, and closes the others.
     pub async fn announce_gap(&self) {
+        // Where the upstream gives the ids, a browser that is closed resumes by itself, and is told only of a true loss.
+        let closes_web_clients = self.history.as_ref().is_some_and(|history| history.follows_upstream());
         let announcing = self.change_briefly(|change| {
             self.upstream.gaps.fetch_add(1, Ordering::AcqRel);
             let listeners = change.routes().get(Kind::Channel, LOST_CHANNEL).cloned();
-            for list in listeners.iter().chain(&change.web_clients()) {
+            for list in listeners.iter().chain(&change.web_clients().filter(|_| !closes_web_clients)) {
                 change.entry().run(list, Frames::UnknownLoss);
             }
             listeners
@@ -272,7 +296,9 @@ impl Hub {
                 .is_some_and(|(listeners, slot)| listeners.contains(slot));
             // One that has begun to listen since, and has no other name, has missed nothing.
             let listens = client.subscriptions.contains(Kind::Channel, LOST_CHANNEL);
-            !was_told && !client.origin.is_http() && client.subscription_count() > usize::from(listens)
+            !was_told
+                && (closes_web_clients || !client.origin.is_http())
+                && client.subscription_count() > usize::from(listens)
         })
         .await;
     }

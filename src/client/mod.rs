@@ -183,6 +183,21 @@ impl Default for OptionalGauge {
     }
 }
 
+/// A yes or no that one task writes and anybody reads. It is `SeqCst`, so that of a client that sets it and
+/// then reads the users, and a change that stores the users and then reads this, one sees the other.
+#[derive(Debug, Default)]
+pub struct Flag(AtomicBool);
+
+impl Flag {
+    pub fn get(&self) -> bool {
+        self.0.load(Ordering::SeqCst)
+    }
+
+    pub fn set(&self, value: bool) {
+        self.0.store(value, Ordering::SeqCst);
+    }
+}
+
 /// Figures that the connection's own task writes.
 #[derive(Debug, Default)]
 pub struct Activity {
@@ -202,6 +217,8 @@ pub struct Activity {
     pub multi_bytes: Gauge,
     /// Copies that a request keeps while it waits: names to join, or messages for the upstream.
     pub waiting_bytes: Gauge,
+    /// Whether it waits in `XREAD`.
+    pub is_blocked: Flag,
 }
 
 impl Activity {

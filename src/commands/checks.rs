@@ -108,7 +108,7 @@ pub fn permit(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Result<(), Denia
         if name.len() > turn.settings().max_name_length {
             return Err("ERR channel name or pattern is longer than max-name-length".into());
         }
-        if is_reserved(name) && !matches!(row.action, Action::Subscribe(_)) {
+        if is_reserved(name) && !matches!(row.action, Action::Subscribe(_) | Action::Guarded(..)) {
             return Err("ERR names that start with '__fanwire__:' are reserved for the server".into());
         }
     }

@@ -77,6 +77,7 @@ fn flags(client: &Client) -> String {
     let flags = [
         ('P', client.subscription_count() > 0),
         ('x', client.activity.multi_commands.get().is_some()),
+        ('b', client.activity.is_blocked.get()),
         ('U', matches!(client.origin, Origin::Unix { .. })),
         ('H', client.origin.is_http()),
         ('e', no_evict),

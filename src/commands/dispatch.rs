@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bumpalo::Bump;
 
-use super::checks::{check, check_login, check_unsubscribed};
+use super::checks::{Denial, check, check_login, check_unsubscribed};
 use super::pipeline::Pipeline;
 use super::{Action, Error, Flags, Found, Reply, Row, find, transaction};
 use crate::access::listed_name;
@@ -220,6 +220,10 @@ fn run_alone(turn: &mut Turn<'_>, request: impl FnOnce(&mut Turn<'_>) -> Reply) 
 fn admit(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Reply {
     turn.client().activity.last_command.set(Some(row.index));
     if let Err(denial) = check(turn, row, args) {
+        if turn.session.blocked.is_some() && matches!(denial, Denial::Command(..) | Denial::Channel) {
+            turn.client().close(CloseReason::Revoked);
+            return Ok(());
+        }
         let error = denial.into_error(turn);
         return refuse(turn, Some(row), error);
     }

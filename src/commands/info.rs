@@ -28,6 +28,7 @@ const SECTIONS: &[Section] = &[
     ("CPU", true, cpu),
     ("Upstream", true, upstream),
     ("Refusals", true, refusals),
+    ("History", true, history),
     ("Commandstats", false, command_stats),
     ("Cluster", true, |_, fields| fields.add("cluster_enabled", 0)),
     ("Keyspace", true, |_, _| {}),
@@ -103,7 +104,7 @@ fn clients(hub: &Hub, fields: &mut Fields) {
     let census = hub.clients().census();
     fields.add("connected_clients", census.connected);
     fields.add("maxclients", hub.settings().maxclients);
-    fields.add("blocked_clients", 0);
+    fields.add("blocked_clients", census.blocked);
     fields.add("pubsub_clients", census.subscribed);
     fields.add("http_clients", hub.clients().http_count());
     fields.add("lagging_subscribers", hub.data().lagging_subscribers());
@@ -199,6 +200,15 @@ fn refusals(hub: &Hub, fields: &mut Fields) {
     for (command, count) in hub.stats().refusals() {
         fields.add(format_args!("refused_{command}"), count);
     }
+}
+
+fn history(hub: &Hub, fields: &mut Fields) {
+    let report = hub.history().map(|history| history.report()).unwrap_or_default();
+    fields.add("history_channels", report.usage.channels);
+    fields.add("history_messages", report.usage.messages);
+    fields.add("history_bytes", report.usage.bytes);
+    fields.add("history_replays", report.replays);
+    fields.add("history_losses", report.losses);
 }
 
 fn command_stats(hub: &Hub, fields: &mut Fields) {

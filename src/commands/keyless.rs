@@ -6,7 +6,7 @@ use crate::access::Categories as In;
 use crate::session::Turn;
 
 pub const FLUSH_SYNTAX: &str = "[ASYNC|SYNC]";
-pub const FLUSH_SUMMARY: &str = "Does nothing, since nothing is stored.";
+pub const FLUSH_SUMMARY: &str = "Does nothing, since there are no keys or scripts.";
 
 pub const FUNCTION: &[Command] =
     &[Command::new("function|flush", -2, Run(flush_code), &[In::WRITE, In::SLOW, In::SCRIPTING])
@@ -34,6 +34,16 @@ fn flush(turn: &mut Turn<'_>, options: &[&[u8]]) -> Reply {
     Ok(())
 }
 
+/// As [`refusal`], for a command of which only some subcommands can run here.
+pub fn subcommand_refusal(name: &[u8], subcommand: &[u8]) -> Option<Error> {
+    if !name.eq_ignore_ascii_case(b"xinfo") {
+        return refusal(name);
+    }
+    let is_about_groups =
+        subcommand.eq_ignore_ascii_case(b"groups") || subcommand.eq_ignore_ascii_case(b"consumers");
+    is_about_groups.then(|| "ERR fanwire has no consumer groups".into())
+}
+
 /// Why a command that Redis has cannot run here, if it is one of these.
 pub fn refusal(name: &[u8]) -> Option<Error> {
     let is = |other: &str| other.as_bytes().eq_ignore_ascii_case(name);
@@ -41,5 +51,5 @@ pub fn refusal(name: &[u8]) -> Option<Error> {
         return Some("ERR This instance has cluster support disabled".into());
     }
     crate::access::is_key_command(name)
-        .then(|| Error::quoting("ERR fanwire has no keys and stores nothing, so it cannot run '", name, "'"))
+        .then(|| Error::quoting("ERR fanwire has no keys, so it cannot run '", name, "'"))
 }

@@ -17,6 +17,7 @@ mod pubsub;
 mod roll_call;
 mod row;
 mod script;
+mod stream;
 mod subscribe;
 mod table;
 mod transaction;

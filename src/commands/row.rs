@@ -1,5 +1,7 @@
 //! What a row of the command table holds.
 
+use std::ops::Range;
+
 use super::script;
 use crate::access::Categories;
 use crate::routing::Kind;
@@ -40,6 +42,8 @@ impl Flags {
 #[derive(Clone, Copy)]
 pub enum Action {
     Run(Handler),
+    /// A handler that reads channels, and where their names are among its words.
+    Guarded(Handler, fn(&[&[u8]]) -> (Kind, Range<usize>)),
     /// `name channel payload`. A pipeline of these becomes one entry of the log.
     Publish(Kind),
     /// `name channel payload...`, as one instant.
@@ -126,6 +130,10 @@ impl Command {
             Action::PublishMany => (Kind::Channel, &args[1..2]),
             Action::Broadcast => (Kind::Channel, script::channels(args)),
             Action::Subscribe(kind) => (kind, &args[1..]),
+            Action::Guarded(_, find_names) => {
+                let (kind, names) = find_names(args);
+                (kind, &args[names])
+            }
             _ => (Kind::Channel, &[]),
         }
     }

@@ -37,25 +37,25 @@ fn copy_names(turn: &mut Turn<'_>, kind: Kind, names: &[&[u8]]) -> Result<Vec<(K
     Ok(names.iter().map(|&name| (kind, name.into())).collect())
 }
 
-fn report(outcome: Result<(), Rejection>, hub: &Hub, session: &mut Session) {
+pub fn report(outcome: Result<(), Rejection>, hub: &Hub, session: &mut Session) {
     if let Err(rejection) = outcome {
         session.reply_with_error(hub, rejection.reply());
     }
 }
 
 /// Does what a revocation would have done, had the client already held the name that it has just joined.
-struct Recheck {
+pub struct Recheck {
     checked_for: Arc<User>,
     /// For all names of the request. It is used only if the user changes meanwhile.
     budget: Budget,
 }
 
 impl Recheck {
-    fn new(turn: &Turn<'_>) -> Self {
+    pub fn new(turn: &Turn<'_>) -> Self {
         Self { checked_for: Arc::clone(turn.session.user()), budget: Budget::steps(CONTROL_STEPS_MAX as u64) }
     }
 
-    fn after_join(&mut self, hub: &Hub, output: &Output, kind: Kind, name: &[u8]) {
+    pub fn after_join(&mut self, hub: &Hub, output: &Output, kind: Kind, name: &[u8]) {
         let config = hub.config();
         let may_keep = config.users.get(self.checked_for.name()).is_some_and(|user| {
             Arc::ptr_eq(user, &self.checked_for) || user.may_keep(kind, name, &mut self.budget) == Ok(true)

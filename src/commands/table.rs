@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 use super::Action::{Broadcast, Publish, PublishMany, Run, Subcommands, Subscribe, Unsubscribe};
 use super::{Action, Command, Error, Flags, Reply};
 use super::{
-    acl, client, command, config, connection, info, keyless, publish, pubsub, roll_call, script, subscribe,
-    transaction,
+    acl, client, command, config, connection, info, keyless, publish, pubsub, roll_call, script, stream,
+    subscribe, transaction,
 };
 use crate::access::Categories as In;
 use crate::routing::Kind;
@@ -33,6 +33,7 @@ pub(super) static COMMANDS: &[Command] = &[
         "channel message [message ...]",
         "Publishes several messages at one instant, and counts all deliveries.",
     ),
+    stream::XREAD,
     Command::new("subscribe", -2, Subscribe(Kind::Channel), &[In::PUBSUB, In::SLOW])
         .flags(SUBSCRIBING)
         .doc("channel [channel ...]", "Starts listening to channels."),
@@ -53,6 +54,12 @@ pub(super) static COMMANDS: &[Command] = &[
         .doc("[shardchannel [shardchannel ...]]", "Stops listening to these shard channels, or to all."),
     Command::new("pubsub", -2, Subcommands(pubsub::SUBCOMMANDS, None), &[In::SLOW])
         .doc("", "Shows who listens to what."),
+    stream::XRANGE,
+    stream::XREVRANGE,
+    stream::XLEN,
+    Command::new("xinfo", -2, Subcommands(stream::XINFO, None), &[In::SLOW])
+        .doc("", "Describes kept channels."),
+    stream::HISTORYFEED,
     Command::new("multi", 1, Run(transaction::multi), &[In::FAST, In::TRANSACTION])
         .flags(Flags::NOT_QUEUED)
         .doc("", "Queues the following commands until EXEC."),
@@ -153,7 +160,7 @@ impl Row {
     /// Runs a request that has been checked and permitted.
     pub fn run(self, turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
         match self.action {
-            Run(handler) | Subcommands(_, Some(handler)) => handler(turn, args),
+            Run(handler) | Action::Guarded(handler, _) | Subcommands(_, Some(handler)) => handler(turn, args),
             Publish(kind) => publish::publish_now(turn, kind, args),
             PublishMany => publish::publish_now(turn, Kind::Channel, args),
             Broadcast => script::broadcast(turn, args),
@@ -193,7 +200,7 @@ pub fn find(args: &[&[u8]], settings: &Settings) -> Found {
     };
     match rows.iter().find(|row| is(row.word(), word)).and_then(|row| Row::named(row.name.as_bytes())) {
         Some(row) => Found::Row(row),
-        None => keyless::refusal(args[0]).map(Found::Impossible).unwrap_or_else(|| {
+        None => keyless::subcommand_refusal(args[0], word).map(Found::Impossible).unwrap_or_else(|| {
             let help = format!("'. Try {} HELP.", command.name.to_uppercase());
             Found::Unknown(Error::quoting("ERR unknown subcommand '", word, &help))
         }),

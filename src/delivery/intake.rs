@@ -149,6 +149,7 @@ impl Slice<'_> {
             self.lane.intake.instructions_taken = 0;
             self.lane.intake.runs_taken = 0;
         }
+        self.lane.intake.last_id = entry.kept.advance(self.lane.intake.last_id);
         true
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use super::{LARGE_FRAME_BYTES_MIN, LargeFrame, Replay};
+use super::{Kept, LARGE_FRAME_BYTES_MIN, LargeFrame, Replay};
 use crate::budget::{Charge, Meter};
 use crate::client::Client;
 use crate::client::Sink;
@@ -29,6 +29,7 @@ pub struct Entry {
     pub runs: Vec<Run>,
     /// The bytes of every [`Frames::Small`].
     pub small_frames: Vec<u8>,
+    pub kept: Kept,
     /// The lanes that have work here.
     pub lanes: LaneSet,
     pub created: Moment,
@@ -125,6 +126,7 @@ impl Entry {
             instructions,
             runs,
             small_frames,
+            kept: Kept::default(),
             lanes: LaneSet::default(),
             created,
             other_bytes: 0,
@@ -137,6 +139,7 @@ impl Entry {
     #[inline]
     pub fn expect_more(&mut self, times: usize) {
         self.small_frames.reserve((self.small_frames.len() * times).min(RUN_BYTES_MAX));
+        self.kept.expect_more(times, RUN_BYTES_MAX);
         if self.runs.len() > 1 {
             self.runs.reserve((self.runs.len() * times).min(RUN_BYTES_MAX / size_of::<Run>()));
         }
@@ -147,10 +150,11 @@ impl Entry {
     pub fn trim(&mut self) {
         self.small_frames.shrink_to(4 * self.small_frames.len());
         self.runs.shrink_to(4 * self.runs.len());
+        self.kept.trim();
     }
 
     pub fn is_empty(&self) -> bool {
-        self.instructions.is_empty() && self.runs.is_empty()
+        self.instructions.is_empty() && self.runs.is_empty() && self.kept.is_empty()
     }
 
     /// The memory that the entry keeps alive.
@@ -160,6 +164,7 @@ impl Entry {
             + size_of_val(&*self.instructions)
             + size_of_val(&*self.runs)
             + self.small_frames.len()
+            + self.kept.bytes()
             + self.other_bytes
     }
 
@@ -227,11 +232,14 @@ impl Entry {
         self.small_frames.extend_from_slice(&later.small_frames);
         self.other_bytes += later.other_bytes;
         self.block_bytes += later.block_bytes;
+        let kept_before = self.kept.messages().len() as u32;
+        self.kept.append(&later.kept);
         self.lanes.add(later.lanes);
         self.runs.extend(later.runs.into_iter().map(|mut run| {
             if let Frames::Small(range) = &mut run.frames {
                 *range = range.start + offset..range.end + offset;
             }
+            run.kept = run.kept.map(|index| kept_before + index);
             run
         }));
     }

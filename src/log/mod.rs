@@ -1,12 +1,16 @@
 //! The log, whose order is the server's order. Each entry carries the routes in force after it.
 
 mod entry;
+mod kept;
 mod large;
 mod replay;
 
 use std::sync::Arc;
 
+use tokio::sync::Notify;
+
 pub use entry::{Attachment, ENCODED_BYTES_MAX, Entry, Frames, Instruction, Profile, RUN_BYTES_MAX, Run};
+pub use kept::{Kept, KeptMessage};
 pub use large::{LARGE_FRAME_BYTES_MIN, LargeFrame};
 pub use replay::{Piece, Replay};
 
@@ -37,13 +41,31 @@ pub struct Log {
     queue: Arc<Queue<Arc<Snapshot>, Entry>>,
     all_lanes: LaneSet,
     room: Gate,
+    /// Wakes the recorder, if there is a history.
+    recorder: Option<Notify>,
 }
 
 impl Log {
     /// Makes an empty log, and a cursor for each lane.
     pub fn new(lanes: usize) -> (Self, Vec<Cursor>) {
-        let (queue, cursors) = Queue::new(Arc::default(), lanes);
-        (Self { queue, all_lanes: LaneSet::first(lanes), room: Gate::default() }, cursors)
+        Self::with_readers(lanes, None)
+    }
+
+    /// As [`Log::new`], with one more cursor for the recorder of a history.
+    pub fn with_recorder(lanes: usize) -> (Self, Vec<Cursor>, Cursor) {
+        let (log, mut cursors) = Self::with_readers(lanes, Some(Notify::new()));
+        let recorder = cursors.pop().expect("the last is the recorder's");
+        (log, cursors, recorder)
+    }
+
+    fn with_readers(lanes: usize, recorder: Option<Notify>) -> (Self, Vec<Cursor>) {
+        let (queue, cursors) = Queue::new(Arc::default(), lanes + usize::from(recorder.is_some()));
+        (Self { queue, all_lanes: LaneSet::first(lanes), room: Gate::default(), recorder }, cursors)
+    }
+
+    /// Resolves when the recorder has something to read. Only its task may wait.
+    pub async fn wait_for_kept(&self) {
+        self.recorder.as_ref().expect("the log has a recorder").notified().await;
     }
 
     #[inline]
@@ -83,8 +105,12 @@ impl Log {
         accepts: impl Fn(&Arc<Snapshot>, &mut Arc<Snapshot>) -> bool,
     ) -> Option<LaneSet> {
         let (lanes, bytes) = (entry.lanes, entry.bytes() as u64);
+        let is_for_history = !entry.kept.is_empty();
         let covered = self.queue.append_if(snapshot, entry, bytes, accepts)?;
         let crosses_step = covered.start / WAKE_ALL_STEP_BYTES != covered.end / WAKE_ALL_STEP_BYTES;
+        if let Some(recorder) = self.recorder.as_ref().filter(|_| is_for_history || crosses_step) {
+            recorder.notify_one();
+        }
         Some(if crosses_step { self.all_lanes } else { lanes })
     }
 

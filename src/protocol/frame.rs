@@ -69,7 +69,7 @@ impl<'a> Frame<'a> {
 }
 
 #[inline(always)]
-pub(super) fn put_header(out: &mut Vec<u8>, marker: u8, len: usize) {
+pub fn put_header(out: &mut Vec<u8>, marker: u8, len: usize) {
     match len {
         0..10 => out.extend_from_slice(&[marker, b'0' + len as u8, b'\r', b'\n']),
         10..100 => {
@@ -84,14 +84,14 @@ pub(super) fn put_header(out: &mut Vec<u8>, marker: u8, len: usize) {
 }
 
 #[inline]
-pub(super) fn put_bulk(out: &mut Vec<u8>, value: &[u8]) {
+pub fn put_bulk(out: &mut Vec<u8>, value: &[u8]) {
     put_header(out, b'$', value.len());
     out.extend_from_slice(value);
     out.extend_from_slice(b"\r\n");
 }
 
 #[inline]
-fn bulk_len(value: &[u8]) -> usize {
+pub fn bulk_len(value: &[u8]) -> usize {
     let digits = value.len().checked_ilog10().unwrap_or(0) as usize + 1;
     1 + digits + 2 + value.len() + 2
 }

@@ -12,9 +12,6 @@ pub struct Id {
 }
 
 impl Id {
-    /// The longest that an id can be when written.
-    pub const BYTES_MAX: usize = 41;
-
     /// Reads exactly the form that [`Id::write`] gives.
     pub fn parse(text: &[u8]) -> Option<Self> {
         let (epoch, number) =

@@ -43,6 +43,15 @@ impl Replies {
         self.raw(&[if self.protocol == Protocol::Resp2 { b"$-1\r\n" } else { b"_\r\n" }]);
     }
 
+    pub fn null_array(&mut self) {
+        self.raw(&[if self.protocol == Protocol::Resp2 { b"*-1\r\n" } else { b"_\r\n" }]);
+    }
+
+    /// Values that are the same in both protocols, and encoded already.
+    pub fn encoded(&mut self, bytes: &[u8]) {
+        self.raw(&[bytes]);
+    }
+
     pub fn bulk_or_null(&mut self, value: Option<&[u8]>) {
         match value {
             Some(value) => self.bulk(value),

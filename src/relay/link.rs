@@ -9,6 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use super::handle::LinkHandle;
 use super::heartbeat::Silence;
 use super::node::Totals;
+use super::recording::{Ids, Recording};
 use super::url::Address;
 use crate::broker::Hub;
 use crate::broker::upstream::{DOWN, Forwarded, Refusal, Relayed};
@@ -70,6 +71,10 @@ pub trait Link: Send {
         None
     }
 
+    fn ids(&self) -> Ids {
+        Ids::Own
+    }
+
     /// Serves until the link breaks, and says why it did. Dropping the future closes the link.
     fn serve(self, requests: Requests, context: &LinkContext) -> impl Future<Output = String> + Send;
 }
@@ -124,13 +129,15 @@ pub struct LinkContext {
     pub totals: Arc<Totals>,
     pub handle: Arc<LinkHandle>,
     pub roll_call_replies: mpsc::Sender<Bytes>,
+    /// Present if the node keeps a history.
+    pub recording: Option<Recording>,
 }
 
 impl LinkContext {
     /// Hands messages to the broker. While the lanes are behind it waits, and the backlog stays with the upstream.
-    pub async fn deliver(&self, messages: &[Relayed<'_>]) {
+    pub async fn deliver(&self, messages: &[Relayed<'_>]) -> Result<(), String> {
         if messages.is_empty() {
-            return;
+            return Ok(());
         }
         self.totals.count_in(messages.len());
         let delivery = async {
@@ -140,12 +147,18 @@ impl LinkContext {
                 }
                 tokio::task::coop::consume_budget().await;
             }
-            self.hub.deliver_relayed(messages).await;
+            let sifted = match &self.recording {
+                Some(recording) => Some(recording.sift(&self.hub, messages).await?),
+                None => None,
+            };
+            let delivered = self.hub.deliver_relayed(sifted.as_deref().unwrap_or(messages)).await;
+            delivered.map_err(|rejection| format!("cannot keep a message: {rejection}"))?;
             // A lane's task that was just woken sits in this worker's private slot until this task steps aside.
             tokio::task::yield_now().await;
             self.hub.data().wait_for_room().await;
+            Ok(())
         };
-        self.silence.suspend(delivery).await;
+        self.silence.suspend(delivery).await
     }
 }
 

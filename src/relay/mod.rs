@@ -12,6 +12,7 @@ mod link;
 mod names;
 mod nats;
 mod node;
+mod recording;
 mod redis;
 mod roll_call;
 mod supervisor;

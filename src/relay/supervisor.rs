@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
-use super::handle::LinkHandle;
+use super::handle::{Held, LinkHandle};
 use super::heartbeat::{Silence, no_answer};
 use super::interest::{Keys, Leftover};
 use super::link::{Accept, ConnectError, Connector, Link, LinkContext, Pacer, Requests, is_passing, timeout};
 use super::names::NameSync;
 use super::node::Node;
+use super::recording::Recording;
 use super::roll_call;
 use super::url::Address;
 use crate::broker::upstream::Refusal;
@@ -79,16 +80,18 @@ impl<C: Connector> Supervisor<C> {
         let (requests, names) = mpsc::channel(QUEUED_NAME_REQUESTS_MAX);
         let name_sync = NameSync { hub, link: &handle, requests };
         let (roll_call_replies, replies) = mpsc::channel(roll_call::QUEUED_REPLIES_MAX);
+        let recording = hub.history().map(|history| Recording::new(history, link.ids()));
         let context = LinkContext {
             hub: hub.clone(),
             silence: Silence::default(),
             totals: node.totals.clone(),
+            recording,
             handle: handle.clone(),
             roll_call_replies,
         };
         let opening = async {
-            match restore(hub, node, &handle, to_restore, &address).await {
-                Ok(()) => match roll_call::attend(hub, replies).await {},
+            match restore(&context, node, &handle, to_restore, &address).await {
+                Ok(_rules) => match roll_call::attend(hub, replies).await {},
                 Err(Refusal(reason)) => reason,
             }
         };
@@ -104,6 +107,9 @@ impl<C: Connector> Supervisor<C> {
             reason = link.serve(Requests { names, publishes }, &context) => reason,
         };
 
+        if let Some(history) = hub.history() {
+            history.break_off().await;
+        }
         let was_up = node.close(hub).await;
         let leftovers = handle.close();
         *to_restore = if was_up {
@@ -175,15 +181,16 @@ impl<C: Connector> Servers<C> {
     }
 }
 
-/// Subscribes again for those who stayed, then opens the link to commands.
+/// Subscribes again for those who stayed, then opens the link to commands. The result keeps the history rules
+/// subscribed.
 async fn restore(
-    hub: &Hub,
+    context: &LinkContext,
     node: &Node,
     link: &Arc<LinkHandle>,
     keys: &mut Keys,
     address: &str,
-) -> Result<(), Refusal> {
-    let resubscribed = keys.len();
+) -> Result<Option<Held>, Refusal> {
+    let (hub, resubscribed) = (&context.hub, keys.len());
     let held = link.hold(keys.clone()).await?;
     let refusals = held.refusals(usize::MAX).await;
     drop(held);
@@ -196,10 +203,14 @@ async fn restore(
         tracing::warn!(names = refusals.len(), reason, "closed subscribers whose names the upstream refuses");
     }
     drop(refusals);
+    let rules = match &context.recording {
+        Some(recording) => Some(recording.begin(hub, link).await?),
+        None => None,
+    };
     node.open(hub, link, resubscribed > 0).await;
     *keys = Keys::default();
     tracing::info!(address, resubscribed, "upstream link is up");
-    Ok(())
+    Ok(rules)
 }
 
 async fn still_used(hub: &Hub, leftovers: impl Iterator<Item = Leftover>) -> Keys {

@@ -35,6 +35,12 @@ fn step_together<T: Copy>(starts: impl Iterator<Item = T>, step: impl Fn(T) -> O
     }
 }
 
+/// Whether a channel is one of the server's own, which clients may listen to but not publish to.
+#[inline]
+pub fn is_reserved(name: &[u8]) -> bool {
+    name.starts_with(b"__fanwire__:")
+}
+
 /// The three kinds of subscription. Each has names of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Kind {

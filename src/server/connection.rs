@@ -1,7 +1,7 @@
 //! A connection's task: reads, takes turns, writes its own replies until a lane does, and departs.
 
 use std::future::poll_fn;
-use std::io::{ErrorKind, IoSlice};
+use std::io::ErrorKind;
 use std::ops::ControlFlow;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -199,9 +199,9 @@ impl Connection {
         let pause = |pause| Poll::Ready(ControlFlow::Break(pause));
         self.write_replies(context);
         self.check_handshake(context);
-        if let Some(closure) =
-            self.client().closure().filter(|_| self.client().must_stop() || !self.has_requests_left)
-        {
+        let is_held = self.session.is_held(&self.hub, context);
+        let must_read = is_held || !self.has_requests_left;
+        if let Some(closure) = self.client().closure().filter(|_| self.client().must_stop() || must_read) {
             return pause(Pause::End(closure.reason));
         }
         if self.hub.lifecycle().is_stopping() {
@@ -210,11 +210,11 @@ impl Connection {
         if self.hub.lifecycle().is_input_paused() {
             return Poll::Pending;
         }
-        let unsent = self.session.output.unsent().len() + self.client().backlog_bytes.get();
+        let unsent = self.session.output.unsent_len() + self.client().backlog_bytes.get();
         if unsent > 0 && unsent > self.unsent_bytes_max() && self.client().closure().is_none() {
             return Poll::Pending;
         }
-        if !self.has_requests_left && ready!(self.socket.poll_readable(context)).is_err() {
+        if must_read && ready!(self.socket.poll_readable(context)).is_err() {
             return pause(Pause::End(CloseReason::Broken));
         }
         if self.session.output.take_need_for_room() && !allowance.has_waited() && !self.hub.data().has_room()
@@ -222,7 +222,7 @@ impl Connection {
             return pause(Pause::Renew(Box::default(), Lack::Room));
         }
         let mut received = 0;
-        if !self.has_requests_left {
+        if must_read {
             if let Some(capacity) = self.input.capacity_wanted()
                 && (capacity > QUICK_GROWTH_BYTES_MAX || self.hub.meter().is_over_ceiling())
             {
@@ -230,12 +230,20 @@ impl Connection {
             }
             received = match ready!(self.poll_read(context)) {
                 Ok(received) => received,
+                // It has closed only its own half, and may be waiting for this reply and the later ones.
+                Err(CloseReason::Left) if self.session.output.has_shared() => return Poll::Pending,
                 Err(reason) => return pause(Pause::End(reason)),
             };
         }
+        if is_held {
+            return pause(self.keep_input());
+        }
         let end = take_turn(&self.hub, &mut self.session, self.input.unhandled(), allowance);
         self.input.consume(end.consumed);
-        self.has_requests_left = !matches!(end.next, Next::Read) && !self.input.unhandled().is_empty();
+        let ended_early = !matches!(end.next, Next::Read)
+            || self.session.blocked.is_some()
+            || self.session.output.has_shared();
+        self.has_requests_left = ended_early && !self.input.unhandled().is_empty();
         let next = match end.next {
             Next::Read if received < BUSY_READ_BYTES => return Poll::Ready(ControlFlow::Continue(())),
             Next::Read => Pause::Yield,
@@ -245,6 +253,16 @@ impl Connection {
         };
         self.write_replies(context);
         pause(next)
+    }
+
+    /// Keeps what was read while the session is held.
+    fn keep_input(&mut self) -> Pause {
+        self.input.consume(0);
+        self.has_requests_left = true;
+        if self.input.unhandled().len() > self.hub.config().settings.client_query_buffer_limit {
+            self.client().close(CloseReason::ProtocolError);
+        }
+        Pause::Yield
     }
 
     /// If the socket has broken, the replies are dropped and the requests that were read go on.
@@ -305,18 +323,19 @@ impl Connection {
     #[inline]
     fn poll_flush(&mut self, context: &mut Context<'_>) -> Poll<Result<(), CloseReason>> {
         let output = &mut self.session.output;
-        if output.is_attached() || output.unsent().is_empty() && !self.socket.needs_flush() {
+        if output.is_attached() || output.unsent_len() == 0 && !self.socket.needs_flush() {
             return Poll::Ready(Ok(()));
         }
         let mut may_be_full = output.client.activity.reply_bytes.get() > 0;
         loop {
-            let part = [IoSlice::new(output.unsent())];
-            let parts = if part[0].is_empty() { &[][..] } else { &part };
+            let parts = output.parts();
+            let offered: usize = parts.iter().map(|part| part.len()).sum();
             let result = if may_be_full {
-                ready!(self.socket.poll_write(context, parts))
+                ready!(self.socket.poll_write(context, &parts))
             } else {
-                self.socket.try_write(parts)
+                self.socket.try_write(&parts)
             };
+            drop(parts);
             may_be_full = true;
             let written = match result {
                 Ok(written) => written,
@@ -327,18 +346,23 @@ impl Connection {
             let counters = self.hub.stats().local();
             counters.writes.add(1);
             counters.bytes_out.add(written.bytes);
-            if output.unsent().is_empty() && !written.needs_flush {
+            if output.unsent_len() == 0 && !written.needs_flush {
                 self.above_soft_limit = None;
                 return Poll::Ready(Ok(()));
             }
             output.client.activity.touch(Moment::now());
+            if output.has_shared() && written.bytes == offered {
+                // The socket would take more, but other connections go first.
+                context.waker().wake_by_ref();
+                return Poll::Pending;
+            }
         }
     }
 
     /// The `normal` class of `client-output-buffer-limit`, for replies that did not fit the socket.
     fn check_output_limits(&mut self, context: &mut Context<'_>) {
         let limit = self.hub.config().settings.output_limits.normal;
-        let unsent = self.session.output.unsent().len();
+        let unsent = self.session.output.unsent_len();
         self.report_memory();
         if limit.hard_bytes > 0 && unsent > limit.hard_bytes {
             self.client().close(CloseReason::OutputHardLimit);
@@ -377,9 +401,8 @@ impl Connection {
         let activity = &output.client.activity;
         activity.input_bytes.set(self.input.unhandled().len());
         activity.input_capacity.set(input_capacity);
-        activity.reply_bytes.set(output.unsent().len());
-        let replies = if output.unsent().is_empty() { 0 } else { output.replies.bytes.capacity() };
-        self.charge.set(input_capacity + replies + activity.multi_bytes.get());
+        activity.reply_bytes.set(output.unsent_len());
+        self.charge.set(input_capacity + output.held_bytes() + activity.multi_bytes.get());
     }
 
     /// Unless the client was closed or its socket broke, its output is written first.
@@ -390,6 +413,7 @@ impl Connection {
         self.input = Input::default();
         self.session.transaction = None;
         self.session.hold = None;
+        self.session.unblock();
         self.session.output.set_waiting_bytes(0);
         self.client().activity.multi_bytes.set(0);
         self.client().activity.touch(Moment::now());

@@ -85,6 +85,7 @@ pub fn render(hub: &Hub) -> String {
     add_totals(&mut page, hub);
     add_latency(&mut page, hub);
     add_upstream(&mut page, hub);
+    add_history(&mut page, hub);
     page.0
 }
 
@@ -96,6 +97,7 @@ fn add_state(page: &mut Page, hub: &Hub) {
     page.single("connections", "Open connections.", census.connected);
     page.single("connections_limit", "The maxclients setting.", hub.settings().maxclients);
     page.single("http_clients", "Open connections to the ports for browsers.", hub.clients().http_count());
+    page.single("blocked_clients", "Connections that wait in XREAD.", census.blocked);
     page.single("subscribers", "Connections that have subscriptions.", census.subscribed);
     page.single(
         "lagging_subscribers",
@@ -197,6 +199,27 @@ fn add_latency(page: &mut Page, hub: &Hub) {
         hub.stats().total(|counters| &counters.latency_nanos) as f64 / 1e9,
     );
     page.sample(format_args!("{LATENCY}_count"), count);
+}
+
+fn add_history(page: &mut Page, hub: &Hub) {
+    let report = hub.history().map(|history| history.report()).unwrap_or_default();
+    page.single(
+        "history_channels",
+        "Channels that the history holds, empty ones included.",
+        report.usage.channels,
+    );
+    page.single("history_messages", "Messages that are kept.", report.usage.messages);
+    page.single("history_bytes", "Memory that counts against history-max-memory.", report.usage.bytes);
+    page.single(
+        "history_replays_total",
+        "Subscriptions that began from an id or with last values.",
+        report.replays,
+    );
+    page.single(
+        "history_losses_total",
+        "Times that a reader was told that kept messages are gone.",
+        report.losses,
+    );
 }
 
 fn add_upstream(page: &mut Page, hub: &Hub) {

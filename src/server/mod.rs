@@ -77,6 +77,10 @@ impl Server {
         }
         let endpoints = listeners.iter().map(Listener::describe).collect();
 
+        if config.settings.history.file.is_some() {
+            // The hub takes the history file in and removes it, so no mistake may stop the start after that.
+            crate::relay::check(&config.settings)?;
+        }
         let hub = Hub::start(config, hooks);
         // Before any client is accepted, or it would be served as by a server that stands alone.
         crate::relay::start(&hub)?;
@@ -115,7 +119,8 @@ impl Server {
             let _ = tokio::time::timeout_at(deadline, leaving).await;
         }
         self.hub.begin_shutdown().await;
-        let _ = tokio::time::timeout_at(deadline, self.hub.clients().emptied()).await;
+        let leaving = tokio::time::timeout_at(deadline, self.hub.clients().emptied());
+        let _ = tokio::join!(leaving, self.hub.save_history());
         self.hub.clients().count()
     }
 }

@@ -12,7 +12,8 @@ pub enum Error {
     Reply(Vec<u8>),
     /// The request stays in the input, and is offered again to a turn that has this.
     Lacks(Lack),
-    /// The request stays in the input, and is offered again after the wait that the handler has set.
+    /// The request stays in the input, and is offered again after the wait that the handler has set,
+    /// or when the read that it has blocked is due.
     AfterWait,
 }
 

@@ -9,6 +9,7 @@ mod turn;
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::task::Context;
 
 pub use error::{Error, QUOTED_BYTES_MAX, cut};
 pub use reply_mode::ReplyMode;
@@ -19,6 +20,7 @@ use crate::access::User;
 use crate::broker::upstream::{Hold, Refusal};
 use crate::broker::{Config, Hub, Lack, Output};
 use crate::client::CloseReason;
+use crate::history::Reader;
 use crate::protocol::{Parser, Protocol};
 
 /// What the connection does after a turn.
@@ -50,6 +52,8 @@ pub struct Session {
     pub parser: Parser,
     /// The upstream's answer for the `EXEC` that stands first in the input.
     pub hold: Option<Box<Result<Hold, Refusal>>>,
+    /// The `XREAD` that stands first in the input, between its tries.
+    pub blocked: Option<Box<Reader>>,
     /// Set once the last request has been handled.
     pub end: Option<CloseReason>,
 }
@@ -70,6 +74,7 @@ impl Session {
             config_version: config.version,
             parser: Parser::default(),
             hold: None,
+            blocked: None,
             end: None,
         }
     }
@@ -94,6 +99,33 @@ impl Session {
                 Some(user) => self.user = Arc::clone(user),
                 None => self.output.client.close(CloseReason::Revoked),
             }
+        }
+    }
+
+    /// Whether no request can be handled now: a read is blocked, or a reply of kept messages has yet to be
+    /// written. Input is still read meanwhile.
+    #[inline]
+    pub fn is_held(&mut self, hub: &Hub, context: &mut Context<'_>) -> bool {
+        self.output.has_shared()
+            || self.blocked.as_mut().is_some_and(|reader| {
+                reader.poll_due(context).is_pending() && hub.config().version == self.config_version
+            })
+    }
+
+    pub fn block(&mut self, reader: Box<Reader>) {
+        self.output.set_waiting_bytes(
+            reader.read.wanted.iter().map(|wanted| Reader::bytes_for(&wanted.channel)).sum(),
+        );
+        self.output.client.activity.is_blocked.set(true);
+        self.blocked = Some(reader);
+    }
+
+    #[inline]
+    pub fn unblock(&mut self) {
+        if self.output.client.activity.is_blocked.get() {
+            self.blocked = None;
+            self.output.client.activity.is_blocked.set(false);
+            self.output.set_waiting_bytes(0);
         }
     }
 

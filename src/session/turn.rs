@@ -156,6 +156,7 @@ impl<'a> Turn<'a> {
         self.session.change_reply_mode(ReplyMode::reset);
         self.session.transaction = None;
         self.session.output.slow_policy = None;
+        self.session.output.encoding = None;
         let mut identity = self.client().identity.lock();
         identity.name = Name::default();
         identity.database = 0;
@@ -296,6 +297,7 @@ impl<'a> Turn<'a> {
     pub fn end_request(&mut self, start: usize) {
         self.allowance.mark_progress();
         self.session.hold = None;
+        self.session.unblock();
         if self.closed.is_empty() {
             return;
         }
@@ -316,6 +318,7 @@ impl<'a> Turn<'a> {
         self.lack.is_some()
             || !self.waits.is_empty()
             || self.session.end.is_some()
+            || self.session.output.has_shared()
             || self.client().must_stop()
     }
 

@@ -6,6 +6,7 @@
 mod changes;
 mod command_line;
 mod environment;
+mod history;
 mod loader;
 mod memory;
 mod mistakes;
@@ -30,6 +31,7 @@ use tracing::level_filters::LevelFilter;
 
 pub use changes::Changes;
 pub use command_line::{Invocation, from_command_line};
+pub use history::{HistoryRule, HistorySettings};
 pub use loader::Loaded;
 #[cfg(feature = "internals")]
 pub use loader::from_text;
@@ -95,6 +97,7 @@ pub struct Settings {
     pub upstream: Option<String>,
     pub link: LinkSettings,
     pub pubsub_counts: CountScope,
+    pub history: HistorySettings,
     /// Absolute. The other paths have already been joined to it.
     pub dir: Option<PathBuf>,
     pub config_file: Option<PathBuf>,
@@ -144,6 +147,7 @@ impl Default for Settings {
             upstream: None,
             link: LinkSettings::default(),
             pubsub_counts: CountScope::Node,
+            history: HistorySettings::default(),
             dir: None,
             config_file: None,
             refusal_unless_relay: None,
@@ -222,7 +226,8 @@ impl Settings {
         let paths =
             [&mut self.unixsocket, &mut self.aclfile, &mut self.logfile, cert_file, key_file, ca_cert_file];
         let LinkSettings { ca_cert_file, cert_file, key_file, credentials_file, .. } = &mut self.link;
-        for path in paths.into_iter().chain([ca_cert_file, cert_file, key_file, credentials_file]).flatten() {
+        let more_paths = [ca_cert_file, cert_file, key_file, credentials_file, &mut self.history.file];
+        for path in paths.into_iter().chain(more_paths).flatten() {
             *path = dir.join(&path);
         }
     }

@@ -204,6 +204,19 @@ pub(super) static ROWS: &[Row] = &[
         .one(|s, v| integer(v, 1, INT_MAX).map(|value| s.databases = value))
         .get(|s| show(s.databases))
         .help("How many numbers SELECT accepts. Channels are shared by all of them."),
+    row("history", "PATTERN COUNT SECONDS", "\"\"")
+        .many(|s, words| s.history.add_rules(words))
+        .get(|s| s.history.show_rules())
+        .help("Keep the newest COUNT messages of each matching channel for SECONDS (0: no limit). May be repeated."),
+    row("history-max-memory", "SIZE", "256mb")
+        .one(|s, v| bytes(v, 0).map(|value| s.history.max_memory = value))
+        .get(|s| show(s.history.max_memory))
+        .help("Cap on all kept messages together, above which old ones go. 0 means none.")
+        .live(),
+    row("history-file", "PATH", "\"\"")
+        .one(|s, v| path(v).map(|value| s.history.file = value))
+        .get(|s| show_path(s.history.file.as_deref()))
+        .help("File that carries the history across an orderly restart."),
     row("metrics-port", "PORT", "0")
         .one(|s, v| port(v).map(|value| s.metrics_port = value))
         .get(|s| show(s.metrics_port))

@@ -261,3 +261,10 @@ impl<S, B> Cursor<S, B> {
         self.position().saturating_sub(self.queue.reclaimed.load(Ordering::Relaxed))
     }
 }
+
+impl<S: Send + Sync + 'static, B: Send + Sync + 'static> Cursor<S, B> {
+    /// The position that this cursor will have when it has read all that is there now.
+    pub fn end(&self) -> u64 {
+        self.queue.position()
+    }
+}

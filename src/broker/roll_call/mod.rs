@@ -212,8 +212,8 @@ impl Participant<'_> {
         let mut next = Some(payload);
         while let Some(payload) = next {
             next = self.hear(&payload);
-            let note = Relayed { kind: Kind::Channel, name: CHANNEL, channel: CHANNEL, payload: &payload };
-            self.hub.deliver_relayed(&[note]).await;
+            let note = Relayed::new(Kind::Channel, CHANNEL, CHANNEL, &payload);
+            _ = self.hub.deliver_relayed(&[note]).await;
         }
         Ok(())
     }

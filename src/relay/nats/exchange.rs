@@ -195,7 +195,7 @@ impl Exchange {
             }
         };
         // Messages go first, because the answers that a PONG gives promise that those before it were delivered.
-        context.silence.suspend(self.subscriptions.deliver(&arrivals, context)).await;
+        context.silence.suspend(self.subscriptions.deliver(&arrivals, context)).await?;
         for line in others {
             match line {
                 Line::Info(json) => self.server.update(&Info::parse(json)?),

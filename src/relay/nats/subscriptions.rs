@@ -96,7 +96,7 @@ impl Subscriptions {
     }
 
     /// Gives each message to the names that take it, in order.
-    pub async fn deliver(&self, arrivals: &[Arrival<'_>], context: &LinkContext) {
+    pub async fn deliver(&self, arrivals: &[Arrival<'_>], context: &LinkContext) -> Result<(), String> {
         let mut too_costly = HashSet::default();
         let mut deliveries = Deliveries::default();
         let mut pacer = Pacer::new();
@@ -123,12 +123,12 @@ impl Subscriptions {
                 }
                 deliveries.list.push((key, arrival.payload, place));
                 if deliveries.list.len() == DELIVERIES_PER_CALL_MAX {
-                    deliveries.flush(context).await;
+                    deliveries.flush(context).await?;
                 }
             }
             if !too_costly.is_empty() {
                 // They have missed this message, so they must get no later one.
-                deliveries.flush(context).await;
+                deliveries.flush(context).await?;
                 context.hub.close_subscribers_of(&too_costly).await;
                 let patterns = std::mem::take(&mut too_costly).len();
                 tracing::warn!(
@@ -137,7 +137,7 @@ impl Subscriptions {
                 );
             }
         }
-        deliveries.flush(context).await;
+        deliveries.flush(context).await
     }
 }
 
@@ -157,12 +157,12 @@ impl Deliveries<'_> {
         start..self.channels.len()
     }
 
-    async fn flush(&mut self, context: &LinkContext) {
+    async fn flush(&mut self, context: &LinkContext) -> Result<(), String> {
         let mut messages = Vec::with_capacity(self.list.len());
         for ((kind, name), payload, place) in self.list.drain(..) {
             let channel = if *kind == Kind::Pattern { &self.channels[place] } else { &name[..] };
-            messages.push(Relayed { kind: *kind, name, channel, payload });
+            messages.push(Relayed::new(*kind, name, channel, payload));
         }
-        context.deliver(&messages).await;
+        context.deliver(&messages).await
     }
 }

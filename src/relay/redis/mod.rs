@@ -1,6 +1,7 @@
 //! Redis, Valkey or another fanwire as the upstream: alone, behind Sentinel, or a node of a cluster.
 
 mod copies;
+mod feed;
 mod identity;
 mod limits;
 mod login;
@@ -23,6 +24,7 @@ use self::sentinel::{SentinelClient, Sentinels};
 use self::server::{Mode, Role, ServerFacts};
 use super::dial::Resolver;
 use super::link::{Accept, ConnectError, Connector, Link, LinkContext, Requests};
+use super::recording::Ids;
 use super::tls::TlsClient;
 use super::url::{Address, System, UpstreamUrl};
 use super::wire::Wire;
@@ -48,6 +50,7 @@ pub struct RedisLink {
     subscriptions: Wire,
     publishes: Wire,
     sentinel: Option<SentinelClient>,
+    ids: Ids,
 }
 
 /// What the two connections of a link share.
@@ -104,10 +107,11 @@ impl RedisConnector {
         let endpoint = Endpoint { dialer: self.dialer.clone(), address, target };
         let mut publishes = fingerprint.reach(&endpoint, hub.meter()).await?;
         let limits = Mutex::new(Limits::ask(&mut publishes).await?);
+        let ids = feed::ask(hub, &mut subscriptions, &facts).await?;
         self.has_had_master |= facts.role == Role::Master;
         self.expects_cluster_peers |= facts.mode == Mode::Cluster;
         let server = LinkedServer { endpoint, facts, fingerprint, limits, copies: CopiesInFlight::default() };
-        Ok(RedisLink { server, subscriptions, publishes, sentinel: None })
+        Ok(RedisLink { server, subscriptions, publishes, sentinel: None, ids })
     }
 
     fn judge(&self, facts: &ServerFacts, accept: Accept) -> Result<(), ConnectError> {
@@ -162,8 +166,12 @@ impl Link for RedisLink {
         )
     }
 
+    fn ids(&self) -> Ids {
+        self.ids
+    }
+
     async fn serve(self, requests: Requests, context: &LinkContext) -> String {
-        let Self { server, subscriptions, publishes, sentinel } = self;
+        let Self { server, subscriptions, publishes, sentinel, .. } = self;
         let failover =
             async { Some(sentinel?.failover(&server.endpoint.address, context.hub.meter()).await) };
         tokio::select! {

@@ -3,7 +3,7 @@
 use bytes::Bytes;
 
 use crate::broker::upstream::Relayed;
-use crate::protocol::parse_integer;
+use crate::protocol::{Id, parse_integer};
 use crate::relay::heartbeat::Silence;
 use crate::relay::link::printable;
 use crate::relay::wire::{Unparsed, Unsent, Wire};
@@ -114,7 +114,7 @@ pub async fn call_all(wire: &mut Wire, commands: &[&[&str]]) -> Result<Vec<Reply
     Ok(replies)
 }
 
-async fn next_reply(wire: &mut Wire) -> Result<Reply, String> {
+pub async fn next_reply(wire: &mut Wire) -> Result<Reply, String> {
     loop {
         match parse_reply(&wire.input) {
             Ok((reply, rest)) => {
@@ -168,9 +168,11 @@ impl<'a> Cursor<'a> {
 
     fn array(&mut self) -> Result<Push<'a>, Unparsed> {
         Ok(match (self.number(b'*')?, self.string()?) {
-            (3, b"message") => self.message(Kind::Channel)?,
-            (4, b"pmessage") => self.message(Kind::Pattern)?,
-            (3, b"smessage") => self.message(Kind::Shard)?,
+            (3, b"message") => Push::Message(self.message(Kind::Channel)?),
+            (4, b"pmessage") => Push::Message(self.message(Kind::Pattern)?),
+            (4, b"message") => self.message_with_id(Kind::Channel)?,
+            (5, b"pmessage") => self.message_with_id(Kind::Pattern)?,
+            (3, b"smessage") => Push::Message(self.message(Kind::Shard)?),
             (3, b"subscribe" | b"psubscribe" | b"ssubscribe") => self.confirmation(Push::Subscribed)?,
             (3, b"unsubscribe" | b"punsubscribe" | b"sunsubscribe") => {
                 self.confirmation(Push::Unsubscribed)?
@@ -180,10 +182,16 @@ impl<'a> Cursor<'a> {
         })
     }
 
-    fn message(&mut self, kind: Kind) -> Result<Push<'a>, Unparsed> {
+    fn message(&mut self, kind: Kind) -> Result<Relayed<'a>, Unparsed> {
         let name = self.string()?;
         let channel = if kind == Kind::Pattern { self.string()? } else { name };
-        Ok(Push::Message(Relayed { kind, name, channel, payload: self.string()? }))
+        Ok(Relayed::new(kind, name, channel, self.string()?))
+    }
+
+    fn message_with_id(&mut self, kind: Kind) -> Result<Push<'a>, Unparsed> {
+        let message = self.message(kind)?;
+        let id = Id::parse(self.string()?).ok_or(Unparsed::Malformed)?;
+        Ok(Push::Message(Relayed { id: Some(id), ..message }))
     }
 
     fn confirmation(&mut self, frame: Push<'a>) -> Result<Push<'a>, Unparsed> {
@@ -238,7 +246,7 @@ mod tests {
 
     fn describe(frame: &Push<'_>) -> String {
         match frame {
-            Push::Message(Relayed { kind, name, channel, payload }) => {
+            Push::Message(Relayed { kind, name, channel, payload, .. }) => {
                 format!(
                     "{kind:?} {} {} {}",
                     name.escape_ascii(),
@@ -297,7 +305,7 @@ mod tests {
             "HTTP/1.1 400",
             "+OK\r\n",
             "*-1\r\n",
-            "*4\r\n$7\r\nmessage\r\n",
+            "*5\r\n$7\r\nmessage\r\n",
             "*3\r\n$7\r\nmessage\r\n$1\r\ncc\r\n",
             "*3\r\n$7\r\nmessage\r\n$999999999999\r\n",
             "*3\r\n$7\r\nmessage\r\n$99999999999999999999999\r\n",

@@ -39,7 +39,13 @@ pub async fn serve(
 ) -> Result<Infallible, String> {
     let mut ticks = heartbeat::ticks();
     let mut unanswered = VecDeque::new();
+    let mut has_new_input = true;
     loop {
+        // It comes first because the start of a history may have been read with the reply before it.
+        if std::mem::take(&mut has_new_input) {
+            let used = receive(&wire.input, &mut unanswered, context).await?;
+            wire.consume(used);
+        }
         tokio::select! {
             biased;
             _ = ticks.tick() => unanswered.push_back(ping(server, &mut wire.output)),
@@ -48,8 +54,7 @@ pub async fn serve(
             Some(request) = requests.recv() => unanswered.extend(send(request, server, &mut wire.output)),
             outcome = wire.transfer(&context.silence) => {
                 outcome?;
-                let used = receive(&wire.input, &mut unanswered, context).await?;
-                wire.consume(used);
+                has_new_input = true;
             }
         }
     }
@@ -114,7 +119,7 @@ async fn receive(
     };
     // Messages go first. A confirmation promises that those before it have been delivered, and a pong gives room
     // back, which tells a shutdown the same.
-    context.deliver(&messages).await;
+    context.deliver(&messages).await?;
     replies.iter().try_for_each(|reply| answer(reply, unanswered))?;
     match end {
         Unparsed::Incomplete => Ok(input.len() - rest.len()),

@@ -33,7 +33,7 @@ fn cursors_agree_on_one_order_of_racing_appends() {
 
         let expected = if covered == [0..1, 1..2] { ['a', 'b'] } else { ['b', 'a'] };
         assert_eq!((early, read_all(&mut cursors[1])), (expected.to_vec(), expected.to_vec()));
-        assert_eq!((queue.position(), cursors[0].position()), (2, 2));
+        assert_eq!((cursors[0].end(), cursors[0].position()), (2, 2));
     });
 }
 

@@ -1,0 +1,325 @@
+//! The kept messages of one channel.
+//!
+//! A message has two counts. Its *number* is its place among all kept messages of the server, and
+//! is part of its id. Its *ordinal* is its place in this channel, and makes lengths a subtraction.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::chunk::{Chunk, EntryWriter, Mark, Millis, SharedChunk, Slice};
+use super::rules::RuleIndex;
+use crate::budget::Meter;
+
+/// A new chunk is as large as all that the channel holds, up to this size, and beyond it an eighth.
+/// The unused ends of the first and the last chunk thus stay small beside the whole.
+const SMALL_CHUNK_BYTES: usize = 4 * 1024;
+const CHUNK_BYTES_MAX: usize = 32 * 1024;
+
+/// What all channels hold together.
+#[derive(Debug)]
+pub struct Totals {
+    pub messages: usize,
+    pub bytes: usize,
+    /// Takes over the chunks that readers hold for longer than the history does.
+    pub meter: Arc<Meter>,
+}
+
+impl Totals {
+    fn release(&mut self, shared: Arc<SharedChunk>) {
+        self.bytes -= shared.chunk.held_bytes();
+        shared.leave_to_readers(&self.meter);
+    }
+}
+
+/// The chunk that takes new messages. A reader shares it as it is, and the next push takes it back,
+/// or copies it if a reader still has it.
+#[derive(Debug)]
+enum Tail {
+    Own(Chunk),
+    Shared(Arc<SharedChunk>),
+}
+
+impl Tail {
+    #[inline]
+    fn chunk(&self) -> &Chunk {
+        match self {
+            Self::Own(chunk) => chunk,
+            Self::Shared(shared) => &shared.chunk,
+        }
+    }
+
+    fn take(&mut self) -> Self {
+        mem::replace(self, Self::Own(Chunk::default()))
+    }
+
+    fn into_shared(self) -> Arc<SharedChunk> {
+        match self {
+            Self::Own(chunk) => SharedChunk::new(chunk),
+            Self::Shared(shared) => shared,
+        }
+    }
+
+    fn share(&mut self) -> Arc<SharedChunk> {
+        let shared = self.take().into_shared();
+        *self = Self::Shared(Arc::clone(&shared));
+        shared
+    }
+
+    #[inline]
+    fn own(&mut self, meter: &Arc<Meter>) -> &mut Chunk {
+        if let Self::Shared(_) = self {
+            *self = Self::Own(Arc::try_unwrap(self.take().into_shared()).map_or_else(
+                |shared| {
+                    let copy = shared.chunk.duplicate();
+                    shared.leave_to_readers(meter);
+                    copy
+                },
+                |shared| shared.chunk,
+            ));
+        }
+        let Self::Own(chunk) = self else { unreachable!("the tail was just taken back") };
+        chunk
+    }
+
+    fn replace(&mut self, chunk: Chunk, totals: &mut Totals) {
+        totals.bytes += chunk.held_bytes();
+        match mem::replace(self, Self::Own(chunk)) {
+            Self::Own(old) => totals.bytes -= old.held_bytes(),
+            Self::Shared(old) => totals.release(old),
+        }
+    }
+}
+
+/// A push that passes the rule's count only moves `first`, since the oldest chunk is seldom in the
+/// cache. [`Channel::settle`] does the rest, and must come before any read.
+#[derive(Debug)]
+pub struct Channel {
+    tail: Tail,
+    /// The ordinal of the oldest kept message.
+    first: u64,
+    /// The highest number that the channel has had, kept or not.
+    latest: u64,
+    /// Its key in the order of eviction.
+    pub rank: u64,
+    pub rule: RuleIndex,
+    /// Every message of the channel with a higher number is kept.
+    dropped: u64,
+    /// The chunks before the tail. None is empty.
+    full: VecDeque<Arc<SharedChunk>>,
+}
+
+impl Channel {
+    pub fn new(rule: RuleIndex, dropped: u64) -> Self {
+        let tail = Tail::Own(Chunk::default());
+        Self { tail, first: 0, latest: dropped, rank: 0, rule, dropped, full: VecDeque::new() }
+    }
+
+    /// The ordinals of the kept messages.
+    #[inline]
+    pub fn kept(&self) -> Range<u64> {
+        self.first..self.tail.chunk().end()
+    }
+
+    #[inline]
+    pub fn count(&self) -> u64 {
+        self.tail.chunk().end() - self.first
+    }
+
+    #[inline]
+    pub fn latest(&self) -> u64 {
+        self.latest
+    }
+
+    pub fn dropped(&self) -> u64 {
+        self.dropped
+    }
+
+    #[inline]
+    pub fn prefetch_end(&self) {
+        self.tail.chunk().prefetch_end();
+    }
+
+    /// Adds a message, and drops the oldest if there would be more than `count_max`.
+    #[inline]
+    pub fn push(&mut self, message: NewEntry<'_>, count_max: u64, totals: &mut Totals) {
+        let NewEntry { writer, number, payload, len, time } = message;
+        debug_assert!(number > self.latest);
+        if self.count() < count_max {
+            totals.messages += 1;
+        } else {
+            self.first += 1;
+        }
+        if !self.tail.chunk().has_room(len, time) {
+            self.start_chunk(len, time, totals);
+        }
+        self.tail.own(&totals.meter).push(writer, number, payload, time);
+        self.latest = number;
+    }
+
+    fn start_chunk(&mut self, entry_len: usize, now: Millis, totals: &mut Totals) {
+        self.settle(totals);
+        let held = self.bytes(self.kept());
+        let wanted = held.min(SMALL_CHUNK_BYTES).max(held / 8).clamp(1, CHUNK_BYTES_MAX);
+        let messages = ((1 << wanted.ilog2()) / entry_len).max(1);
+        let next = self.tail.chunk().next(messages, entry_len, now);
+        if !self.tail.chunk().marks().is_empty() {
+            self.full.push_back(self.tail.take().into_shared());
+        }
+        self.tail.replace(next, totals);
+    }
+
+    /// Notes what has been dropped, and frees the chunks that hold nothing else.
+    pub fn settle(&mut self, totals: &mut Totals) {
+        if self.first > self.oldest_chunk().messages_before {
+            self.dropped = self.dropped.max(self.number_at(self.first - 1));
+        }
+        while self.full.front().is_some_and(|oldest| oldest.chunk.end() <= self.first) {
+            totals.release(self.full.pop_front().expect("there is a front"));
+        }
+        if self.full.len() < self.full.capacity() / 4 {
+            self.full.shrink_to(2 * self.full.len());
+        }
+        if self.count() == 0 && !self.tail.chunk().marks().is_empty() {
+            let tail = self.tail.chunk();
+            self.tail.replace(tail.tail_from(tail.marks().len()), totals);
+        }
+    }
+
+    fn drop_before(&mut self, ordinal: u64, totals: &mut Totals) {
+        totals.messages -= (ordinal - self.first) as usize;
+        self.first = ordinal;
+        self.settle(totals);
+    }
+
+    /// Drops the messages that were published at `time` or before, and settles.
+    pub fn drop_until(&mut self, time: Millis, totals: &mut Totals) {
+        let is_old = |chunk: &Chunk, mark: &Mark| chunk.time(mark) <= time;
+        let has_old = self.count() > 0 && {
+            let (chunk, index) = self.locate(self.first);
+            is_old(chunk, &chunk.marks()[index])
+        };
+        self.drop_before(if has_old { self.first_that_is_not(is_old) } else { self.first }, totals);
+    }
+
+    /// Takes note that messages up to `number` are missing. Those that it has go too, so that the kept
+    /// ones have no hole.
+    pub fn drop_through(&mut self, number: u64, totals: &mut Totals) {
+        self.drop_before(self.ordinal_after(number), totals);
+        self.dropped = self.dropped.max(number);
+        self.latest = self.latest.max(number);
+    }
+
+    /// Frees the oldest chunk, but keeps the newest message.
+    pub fn drop_oldest_chunk(&mut self, totals: &mut Totals) {
+        let newest = self.kept().end - 1;
+        self.drop_before(self.oldest_chunk().end().min(newest), totals);
+        let tail = self.tail.chunk();
+        if self.first == newest && tail.marks().len() > 1 {
+            self.tail.replace(tail.tail_from(tail.marks().len() - 1), totals);
+        }
+    }
+
+    /// The ordinal of the first kept message with a higher number, or the end.
+    pub fn ordinal_after(&self, number: u64) -> u64 {
+        if number >= self.latest {
+            return self.kept().end;
+        }
+        self.first_that_is_not(|_, mark| mark.number <= number)
+    }
+
+    /// `is_early` must hold for the messages up to some point, and for none after it.
+    fn first_that_is_not(&self, is_early: impl Fn(&Chunk, &Mark) -> bool) -> u64 {
+        let is_all_early = |chunk: &Chunk| chunk.marks().last().is_none_or(|mark| is_early(chunk, mark));
+        let chunk = match self.full.back() {
+            Some(newest) if !is_all_early(&newest.chunk) => {
+                &self.full[self.full.partition_point(|shared| is_all_early(&shared.chunk))].chunk
+            }
+            _ => self.tail.chunk(),
+        };
+        let early = chunk.marks().partition_point(|mark| is_early(chunk, mark));
+        (chunk.messages_before + early as u64).max(self.first)
+    }
+
+    pub fn number_at(&self, ordinal: u64) -> u64 {
+        let (chunk, index) = self.locate(ordinal);
+        chunk.marks()[index].number
+    }
+
+    /// The length of these messages' entries.
+    pub fn bytes(&self, ordinals: Range<u64>) -> usize {
+        let offset = |ordinal| {
+            let (chunk, index) = self.locate(ordinal);
+            chunk.offset(index)
+        };
+        (offset(ordinals.end) - offset(ordinals.start)) as usize
+    }
+
+    /// Where the longest start of `ordinals` ends that fits in `bytes_max`. It has at least one message.
+    pub fn end_within(&self, ordinals: Range<u64>, bytes_max: usize) -> u64 {
+        if self.bytes(ordinals.clone()) <= bytes_max {
+            return ordinals.end;
+        }
+        let (mut fits, mut too_far) = (ordinals.start + 1, ordinals.end);
+        while too_far - fits > 1 {
+            let middle = fits.midpoint(too_far);
+            if self.bytes(ordinals.start..middle) <= bytes_max { fits = middle } else { too_far = middle }
+        }
+        fits
+    }
+
+    /// The first of these messages, and those that follow it in its chunk.
+    pub fn slice(&mut self, ordinals: Range<u64>) -> Slice {
+        debug_assert!(self.first <= ordinals.start && ordinals.end <= self.kept().end);
+        let shared = match self.full.get(self.chunk_index(ordinals.start)) {
+            Some(shared) => Arc::clone(shared),
+            None => self.tail.share(),
+        };
+        let index = |ordinal: u64| (ordinal.min(shared.chunk.end()) - shared.chunk.messages_before) as usize;
+        let indexes = index(ordinals.start)..index(ordinals.end);
+        Slice::new(shared, indexes)
+    }
+
+    pub fn slices(&mut self, mut ordinals: Range<u64>) -> Vec<Slice> {
+        let mut slices = Vec::new();
+        while !ordinals.is_empty() {
+            let slice = self.slice(ordinals.clone());
+            ordinals.start += slice.count() as u64;
+            slices.push(slice);
+        }
+        slices
+    }
+
+    fn oldest_chunk(&self) -> &Chunk {
+        self.full.front().map_or(self.tail.chunk(), |shared| &shared.chunk)
+    }
+
+    /// The place in `full` of the chunk that has `ordinal`. The tail comes after the last.
+    fn chunk_index(&self, ordinal: u64) -> usize {
+        if ordinal >= self.tail.chunk().messages_before {
+            self.full.len()
+        } else if ordinal < self.oldest_chunk().end() {
+            0
+        } else {
+            self.full.partition_point(|shared| shared.chunk.end() <= ordinal)
+        }
+    }
+
+    fn locate(&self, ordinal: u64) -> (&Chunk, usize) {
+        let chunk =
+            self.full.get(self.chunk_index(ordinal)).map_or(self.tail.chunk(), |shared| &shared.chunk);
+        (chunk, (ordinal - chunk.messages_before) as usize)
+    }
+}
+
+/// A message on its way into a channel.
+#[derive(Clone, Copy)]
+pub struct NewEntry<'a> {
+    pub writer: &'a EntryWriter,
+    pub number: u64,
+    pub payload: &'a [u8],
+    /// The length of its entry.
+    pub len: usize,
+    pub time: Millis,
+}

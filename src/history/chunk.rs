@@ -1,0 +1,263 @@
+//! Consecutive messages of one channel, held in the form of `XREAD`'s entries so that a reply can
+//! point at them.
+
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+
+use bytes::Bytes;
+
+use crate::budget::{Charge, Meter};
+use crate::protocol::Id;
+use crate::protocol::frame::{bulk_len, put_bulk, put_header};
+use crate::system::clock::Moment;
+
+/// Milliseconds on the monotonic clock. A message from before the server's start has a negative time.
+pub type Millis = i64;
+
+pub fn millis(moment: Moment) -> Millis {
+    (moment.0 / 1_000_000) as Millis
+}
+
+const ENTRY_START: &[u8] = b"*2\r\n";
+const AFTER_ID: &[u8] = b"\r\n*2\r\n$4\r\ndata\r\n";
+const LINES_BEFORE_PAYLOAD: usize = 7;
+
+/// What an allocation of `bytes` takes. Allocators round up, to about four sizes for each doubling.
+pub fn allocated(bytes: usize) -> usize {
+    bytes.next_multiple_of((bytes.next_power_of_two() / 8).clamp(16, 64 * 1024))
+}
+
+/// Writes the entries of one epoch.
+#[derive(Debug)]
+pub struct EntryWriter {
+    /// The start of every id: the epoch and a dash.
+    id_prefix: Vec<u8>,
+}
+
+impl EntryWriter {
+    pub fn new(epoch: u64) -> Self {
+        Self { id_prefix: format!("{epoch}-").into_bytes() }
+    }
+
+    #[inline]
+    pub fn len(&self, number: u64, payload: &[u8]) -> usize {
+        let id_len = self.id_prefix.len() + number.checked_ilog10().unwrap_or(0) as usize + 1;
+        let id_header_len = if id_len < 10 { 4 } else { 5 };
+        ENTRY_START.len() + id_header_len + id_len + AFTER_ID.len() + bulk_len(payload)
+    }
+
+    #[inline]
+    fn write(&self, number: u64, payload: &[u8], out: &mut Vec<u8>) {
+        let mut digits = itoa::Buffer::new();
+        let digits = digits.format(number).as_bytes();
+        out.extend_from_slice(ENTRY_START);
+        put_header(out, b'$', self.id_prefix.len() + digits.len());
+        out.extend_from_slice(&self.id_prefix);
+        out.extend_from_slice(digits);
+        out.extend_from_slice(AFTER_ID);
+        put_bulk(out, payload);
+    }
+}
+
+/// What is known of a message without reading its entry.
+#[derive(Clone, Copy, Debug)]
+pub struct Mark {
+    pub number: u64,
+    /// Where its entry ends.
+    end: u32,
+    /// How long after the chunk's first message it was published.
+    delay_millis: u32,
+}
+
+/// Its vectors never grow past the capacity that they start with.
+#[derive(Debug, Default)]
+pub struct Chunk {
+    entries: Vec<u8>,
+    marks: Vec<Mark>,
+    /// How many messages the channel had before this chunk, and how many bytes of entries.
+    pub messages_before: u64,
+    bytes_before: u64,
+    started: Millis,
+}
+
+impl Chunk {
+    /// The chunk that follows this one, with room for `messages` entries of `entry_len` bytes.
+    pub fn next(&self, messages: usize, entry_len: usize, now: Millis) -> Self {
+        Self {
+            entries: Vec::with_capacity(allocated(messages * entry_len)),
+            marks: Vec::with_capacity(allocated(messages * size_of::<Mark>()) / size_of::<Mark>()),
+            messages_before: self.end(),
+            bytes_before: self.offset(self.marks.len()),
+            started: self.marks.last().map_or(now, |mark| self.time(mark).max(now)),
+        }
+    }
+
+    /// A copy that has only the messages from `start` on, and no room for more.
+    pub fn tail_from(&self, start: usize) -> Self {
+        let cut = self.start_of(start);
+        let moved = |mark: &Mark| Mark { end: mark.end - cut as u32, ..*mark };
+        Self {
+            entries: self.entries[cut..].to_vec(),
+            marks: self.marks[start..].iter().map(moved).collect(),
+            messages_before: self.messages_before + start as u64,
+            bytes_before: self.offset(start),
+            started: self.started,
+        }
+    }
+
+    /// A copy with the same room.
+    pub fn duplicate(&self) -> Self {
+        let mut entries = Vec::with_capacity(self.entries.capacity());
+        let mut marks = Vec::with_capacity(self.marks.capacity());
+        entries.extend_from_slice(&self.entries);
+        marks.extend_from_slice(&self.marks);
+        Self { entries, marks, ..*self }
+    }
+
+    #[inline]
+    pub fn has_room(&self, entry_len: usize, now: Millis) -> bool {
+        self.marks.len() < self.marks.capacity()
+            && entry_len <= self.entries.capacity() - self.entries.len()
+            && now - self.started <= Millis::from(u32::MAX)
+    }
+
+    #[inline]
+    pub fn push(&mut self, writer: &EntryWriter, number: u64, payload: &[u8], now: Millis) {
+        debug_assert!(self.has_room(writer.len(number, payload), now));
+        writer.write(number, payload, &mut self.entries);
+        // Publishers read the clock before they append, so a later message may bring an earlier time.
+        let delay_before = self.marks.last().map_or(0, |mark| mark.delay_millis);
+        let delay_millis = ((now - self.started).max(0) as u32).max(delay_before);
+        self.marks.push(Mark { number, end: self.entries.len() as u32, delay_millis });
+    }
+
+    /// Asks for the memory that the next push will write.
+    #[inline]
+    pub fn prefetch_end(&self) {
+        if let (Some(byte), Some(mark)) = (self.entries.last(), self.marks.last()) {
+            crate::system::prefetch::prefetch_value(byte);
+            crate::system::prefetch::prefetch_value(mark);
+        }
+    }
+
+    #[inline]
+    pub fn marks(&self) -> &[Mark] {
+        &self.marks
+    }
+
+    /// How many messages the channel had at the end of this chunk.
+    #[inline]
+    pub fn end(&self) -> u64 {
+        self.messages_before + self.marks.len() as u64
+    }
+
+    pub fn time(&self, mark: &Mark) -> Millis {
+        self.started + Millis::from(mark.delay_millis)
+    }
+
+    /// How many bytes of entries the channel had before the message at `index`.
+    pub fn offset(&self, index: usize) -> u64 {
+        self.bytes_before + self.start_of(index) as u64
+    }
+
+    fn start_of(&self, index: usize) -> usize {
+        index.checked_sub(1).map_or(0, |before| self.marks[before].end as usize)
+    }
+
+    /// Its memory, with what it takes to share it and to keep it in a queue.
+    pub fn held_bytes(&self) -> usize {
+        if self.marks.capacity() == 0 {
+            return 0;
+        }
+        let handles = allocated(size_of::<SharedChunk>() + 2 * size_of::<usize>()) + 4 * size_of::<usize>();
+        allocated(self.entries.capacity()) + allocated(self.marks.capacity() * size_of::<Mark>()) + handles
+    }
+}
+
+/// A chunk that readers may hold.
+#[derive(Debug)]
+pub struct SharedChunk {
+    pub chunk: Chunk,
+    charge: OnceLock<Charge>,
+}
+
+impl SharedChunk {
+    pub fn new(chunk: Chunk) -> Arc<Self> {
+        Arc::new(Self { chunk, charge: OnceLock::new() })
+    }
+
+    /// The history lets go of the chunk. If readers still hold it, it counts as clients' memory from now on.
+    pub fn leave_to_readers(self: Arc<Self>, meter: &Arc<Meter>) {
+        if Arc::strong_count(&self) > 1 {
+            self.charge.get_or_init(|| meter.charge(self.chunk.held_bytes()));
+        }
+    }
+}
+
+/// Consecutive messages of one chunk. It copies nothing, and stays readable whatever the history drops.
+#[derive(Clone, Debug)]
+pub struct Slice {
+    shared: Arc<SharedChunk>,
+    indexes: Range<usize>,
+}
+
+/// One message of a [`Slice`].
+#[derive(Clone, Copy, Debug)]
+pub struct Stored<'a> {
+    pub number: u64,
+    pub time: Millis,
+    /// As `XREAD` gives it.
+    pub entry: &'a [u8],
+}
+
+impl<'a> Stored<'a> {
+    pub fn id(&self, epoch: u64) -> Id {
+        Id { epoch, number: self.number }
+    }
+
+    pub fn payload(&self) -> &'a [u8] {
+        let line_end = memchr::memchr_iter(b'\n', self.entry).nth(LINES_BEFORE_PAYLOAD - 1);
+        &self.entry[line_end.expect("the history wrote this entry") + 1..self.entry.len() - 2]
+    }
+}
+
+impl Slice {
+    pub fn new(shared: Arc<SharedChunk>, indexes: Range<usize>) -> Self {
+        debug_assert!(!indexes.is_empty() && indexes.end <= shared.chunk.marks.len());
+        Self { shared, indexes }
+    }
+
+    pub fn count(&self) -> usize {
+        self.indexes.len()
+    }
+
+    pub fn messages(&self) -> impl DoubleEndedIterator<Item = Stored<'_>> {
+        let chunk = &self.shared.chunk;
+        self.indexes.clone().map(move |index| {
+            let mark = &chunk.marks[index];
+            let entry = &chunk.entries[chunk.start_of(index)..mark.end as usize];
+            Stored { number: mark.number, time: chunk.time(mark), entry }
+        })
+    }
+
+    pub fn last_number(&self) -> u64 {
+        self.shared.chunk.marks[self.indexes.end - 1].number
+    }
+
+    pub fn skip_first(&mut self) {
+        debug_assert!(self.count() > 1, "a slice is never empty");
+        self.indexes.start += 1;
+    }
+
+    pub fn into_bytes(self) -> Bytes {
+        Bytes::from_owner(self)
+    }
+}
+
+/// The entries, one after another.
+impl AsRef<[u8]> for Slice {
+    fn as_ref(&self) -> &[u8] {
+        let chunk = &self.shared.chunk;
+        &chunk.entries[chunk.start_of(self.indexes.start)..chunk.start_of(self.indexes.end)]
+    }
+}

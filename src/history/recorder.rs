@@ -1,0 +1,101 @@
+//! The reader of the log that puts kept messages into the store.
+
+use super::chunk::millis;
+use super::join::Join;
+use super::store::Store;
+use super::timeline::Flow;
+use super::waiters::Waiters;
+use crate::budget::Budget;
+use crate::log::{Cursor, Entry, KeptMessage};
+
+const ENTRY_STEPS: usize = 20;
+const MESSAGE_STEPS: usize = 40;
+
+/// The channels of this many messages are fetched together, so that their cache misses overlap.
+const WARMED_MESSAGES: usize = 32;
+
+pub struct Recorder {
+    pub cursor: Cursor,
+    /// How many joins and messages of the entry at the cursor have been taken.
+    taken: usize,
+    pub store: Store,
+    pub waiters: Waiters,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recorded {
+    All,
+    Part,
+}
+
+impl Recorder {
+    pub fn new(cursor: Cursor, store: Store) -> Self {
+        Self { cursor, taken: 0, store, waiters: Waiters::default() }
+    }
+
+    /// Reads the log up to `log_position`, or until the budget is spent.
+    pub fn record(&mut self, log_position: u64, budget: &mut Budget) -> Recorded {
+        let Self { cursor, taken, store, waiters } = self;
+        while cursor.position() < log_position {
+            if budget.is_spent() {
+                return Recorded::Part;
+            }
+            budget.charge(ENTRY_STEPS);
+            cursor.read(|entry| entry.kept.is_empty() || take(entry, taken, store, waiters, budget));
+        }
+        Recorded::All
+    }
+}
+
+/// Returns whether it got to the entry's end. Only then does the position move, so readers see all of
+/// an entry or none.
+fn take(
+    entry: &Entry,
+    taken: &mut usize,
+    store: &mut Store,
+    waiters: &mut Waiters,
+    budget: &mut Budget,
+) -> bool {
+    let (kept, time) = (&entry.kept, millis(entry.created));
+    if let Some(position) = kept.resumes_at() {
+        store.timeline.position = position;
+        store.timeline.flow = Flow::Live;
+        waiters.note_link_change();
+    }
+    let (joins, messages) = (kept.joins(), kept.messages());
+    while *taken < joins.len() + messages.len() {
+        match taken.checked_sub(joins.len()) {
+            None => {
+                joins[*taken]
+                    .downcast_ref::<Join>()
+                    .expect("only the history adds joins")
+                    .begin(store, budget);
+                *taken += 1;
+            }
+            Some(first) => {
+                let batch = &messages[first..messages.len().min(first + WARMED_MESSAGES)];
+                if !batch[0].has_channel_of(&batch[batch.len() - 1]) {
+                    store.warm(batch.iter().map(|message| kept.channel(message)));
+                }
+                let mut number = store.timeline.position.number + first as u64 + 1;
+                for run in batch.chunk_by(KeptMessage::has_channel_of) {
+                    let channel = kept.channel(&run[0]);
+                    let payloads = run.iter().map(|message| kept.payload(message));
+                    let bytes = channel.len() + payloads.clone().map(<[u8]>::len).sum::<usize>();
+                    budget.charge(run.len() * MESSAGE_STEPS + Budget::steps_for_bytes(bytes));
+                    store.record(channel, run[0].rule, time, (number..).zip(payloads));
+                    waiters.note_message(channel);
+                    number += run.len() as u64;
+                }
+                *taken += batch.len();
+            }
+        }
+        if budget.is_spent() && *taken < joins.len() + messages.len() {
+            return false;
+        }
+    }
+    *taken = 0;
+    store.timeline.position = kept.advance(store.timeline.position);
+    waiters.note_progress();
+    true
+}

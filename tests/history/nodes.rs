@@ -1,0 +1,312 @@
+//! History on relay nodes: on Redis and NATS, and in a tree of fanwires.
+
+use std::net::SocketAddr;
+use std::sync::RwLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread;
+
+use crate::reading::{Id, after, assert_error, entries, payloads, position, wait_for_blocked, xread};
+use crate::support::peers::{Peer, stable_port};
+use crate::support::{Client, Server, Signal, encode, eventually, seed};
+
+const RULES: &str = "a* 100000 0 *b 3 0";
+
+fn url(address: SocketAddr) -> String {
+    format!("redis://{address}")
+}
+
+/// A node whose link may still be down.
+fn launch(url: &str, args: &[&str]) -> Server {
+    Server::with(&["--upstream", url, "--upstream-timeout", "60", "--history", RULES]).args(args).start()
+}
+
+fn node(url: &str, args: &[&str]) -> Server {
+    let node = launch(url, args);
+    wait_for_link(&node, "up");
+    node
+}
+
+#[track_caller]
+fn wait_for_link(node: &Server, status: &str) {
+    let (mut client, line) = (node.client(), format!("upstream_link_status:{status}"));
+    eventually(&line, || client.call("INFO upstream").text().contains(&line));
+}
+
+#[track_caller]
+fn wait_to_reach(node: &Server, id: Id) {
+    eventually(&format!("the node is at {id}"), || position(&mut node.client(), "a") == id);
+}
+
+fn numbers_its_own_messages(mut upstream: Peer, url: &str) {
+    let (node, other) = (node(url, &[]), Server::start(&["--upstream", url]));
+    wait_for_link(&other, "up");
+    let (mut client, mut subscriber) = (node.client(), node.client());
+    let start = position(&mut client, "a");
+    other.client().publish("a", "unheard");
+    wait_to_reach(&node, start.plus(1));
+
+    // The upstream sends a copy for each of these, and for both rules.
+    subscriber.send("SUBSCRIBE ab ; PSUBSCRIBE a* ?b");
+    (0..3).for_each(|_| _ = subscriber.read());
+    client.publish("ab", "once");
+    client.publish("xb", "end");
+    for frame in ["message ab once", "pmessage a* ab once", "pmessage ?b ab once", "pmessage ?b xb end"] {
+        subscriber.expect(frame);
+    }
+    subscriber.expect_quiet();
+    assert_eq!(after(&mut client, "ab", start), "once");
+    let before_gap = position(&mut client, "a");
+    assert_eq!(before_gap, start.plus(3));
+
+    let mut waiting = node.client();
+    waiting.send(&xread("BLOCK 0", &["a"], before_gap));
+    wait_for_blocked(&node, 1);
+    upstream.kill();
+    assert_eq!(payloads(&waiting.read()), "LOST");
+    assert_error(&client.call("XINFO STREAM a"), "UPSTREAMDOWN");
+    assert_error(&client.call("XREAD STREAMS a $"), "UPSTREAMDOWN");
+    upstream.restart();
+    wait_for_link(&node, "up");
+    assert_eq!(position(&mut client, "a"), before_gap.plus(1));
+    client.publish("a", "later");
+    assert_eq!(payloads(&client.call(&xread("BLOCK 0", &["a"], before_gap.plus(1)))), "later");
+    assert_eq!(
+        [before_gap.to_string(), "0".into()].map(|id| after(&mut client, "a", id)),
+        ["LOST", "unheard later"]
+    );
+}
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn a_node_on_redis_numbers_its_own_messages() {
+    let redis = Peer::redis(&[]);
+    let url = url(redis.addr());
+    numbers_its_own_messages(redis, &url);
+}
+
+#[test]
+#[ignore = "needs NATS: run scripts/test"]
+fn a_node_on_nats_numbers_its_own_messages() {
+    let nats = Peer::nats(&[]);
+    let url = format!("nats://{}", nats.addr());
+    numbers_its_own_messages(nats, &url);
+}
+
+#[test]
+fn a_node_whose_upstream_will_not_feed_it_warns_and_uses_its_own_ids() {
+    for args in [
+        &[][..],
+        &["--history", "a* 5 0"],
+        &["--history", RULES, "--user", "default on nopass +@all -historyfeed &*"],
+    ] {
+        let upstream = Server::start(args);
+        let node = node(&url(upstream.address()), &[]);
+        node.wait_for_log("ids of its own");
+        let start = position(&mut node.client(), "a");
+        upstream.client().publish("a", "x");
+        assert_eq!(payloads(&node.client().call(&xread("BLOCK 0", &["a"], start))), "x");
+        if !args.is_empty() {
+            assert_ne!(position(&mut upstream.client(), "a").epoch, start.epoch);
+        }
+    }
+}
+
+#[test]
+fn the_restart_of_a_topmost_node_is_a_gap_even_with_a_file() {
+    let (upstream, folder) = (Server::start(&[]), tempfile::tempdir().unwrap());
+    let path = folder.path().join("history");
+    let start = || node(&url(upstream.address()), &["--history-file", path.to_str().unwrap()]);
+    let mut first = start();
+    let cursor = position(&mut first.client(), "a").plus(1);
+    first.client().publish("a", "x");
+    first.signal(Signal::TERM);
+    first.wait_for_exit();
+    let second = start();
+    let mut client = second.client();
+    assert_eq!([after(&mut client, "a", cursor), after(&mut client, "a", "+")], ["LOST", "x"]);
+    assert_eq!(position(&mut client, "a"), cursor.plus(1));
+}
+
+#[test]
+fn a_node_that_starts_later_has_the_same_ids_and_the_same_losses() {
+    let root = Server::start(&["--history", RULES]);
+    let mut publisher = root.client();
+    let start = position(&mut publisher, "a");
+    publisher.check("MPUBLISH b 1 2 3 4", "0");
+    (0..30).for_each(|_| _ = publisher.publish("a-large", vec![b'x'; 50_000]));
+    let middle = node(&url(root.address()), &[]);
+    let leaf = node(&url(middle.address()), &[]);
+
+    let mut subscriber = leaf.client();
+    subscriber.send("SUBSCRIBE ab unkept");
+    (0..2).for_each(|_| _ = subscriber.read());
+    publisher.send("PUBLISH ab 1 ; PUBLISH unkept 2 ; PUBLISH ab 3");
+    (0..3).for_each(|_| _ = publisher.read());
+    ["message ab 1", "message unkept 2", "message ab 3"]
+        .into_iter()
+        .for_each(|frame| subscriber.expect(frame));
+    leaf.client().publish("ab", "from-below");
+    subscriber.expect("message ab from-below");
+
+    let mut reader = leaf.client();
+    for channel in ["b", "ab", "a-large"] {
+        let range = format!("XRANGE {channel} - +");
+        assert!(reader.call(&range) == publisher.call(&range), "{channel}");
+    }
+    assert_eq!([start, start.plus(1)].map(|cursor| after(&mut reader, "b", cursor)), ["LOST", "2 3 4"]);
+    assert_eq!(after(&mut reader, "a-quiet", start), "");
+}
+
+#[test]
+fn an_id_that_is_ahead_of_a_node_waits_and_is_then_lost() {
+    let root = Server::start(&["--history", RULES]);
+    let patient = node(&url(root.address()), &[]);
+    let start = position(&mut root.client(), "a");
+    let mut reader = patient.client();
+    reader.send(&format!("MULTI ; {} ; EXEC", xread("", &["a"], start.plus(1))));
+    (0..2).for_each(|_| _ = reader.read());
+    assert_error(&reader.read().items()[0], "TRYAGAIN");
+    reader.send(&xread("", &["a"], start.plus(1)));
+    wait_for_blocked(&patient, 1);
+    root.client().call("MPUBLISH a 1 2");
+    assert_eq!(payloads(&reader.read()), "2");
+    assert_eq!(after(&mut reader, "a", "1-1"), "LOST");
+
+    patient.client().check("CONFIG SET upstream-timeout 1", "OK");
+    assert_eq!(payloads(&reader.call(&xread("BLOCK 10", &["a"], start.plus(3)))), "LOST");
+}
+
+#[test]
+fn a_node_fetches_what_it_missed_and_starts_again_with_a_root_that_crashed() {
+    let folder = tempfile::tempdir().unwrap();
+    let (port, path) = (stable_port().to_string(), folder.path().join("history"));
+    let start_root = |port: &str| {
+        Server::start(&["--port", port, "--history", RULES, "--history-file", path.to_str().unwrap()])
+    };
+    let stop = |mut root: Server| {
+        root.signal(Signal::TERM);
+        root.wait_for_exit();
+    };
+    let root = start_root(&port);
+    let node = node(&format!("redis://127.0.0.1:{port}"), &[]);
+    let mut reader = node.client();
+    let start = position(&mut reader, "a");
+    reader.publish("a", "before");
+    reader.send(&xread("BLOCK 0", &["a"], start.plus(1)));
+    wait_to_reach(&node, start.plus(1));
+    stop(root);
+    wait_for_link(&node, "down");
+    assert_eq!(after(&mut node.client(), "a", start), "before");
+
+    let elsewhere = Server::start(&["--history", RULES, "--history-file", path.to_str().unwrap()]);
+    elsewhere.client().check("MPUBLISH a while away", "0");
+    stop(elsewhere);
+    let root = start_root(&port);
+    assert_eq!(payloads(&reader.read()), "while away");
+    assert_eq!(after(&mut reader, "a", start), "before while away");
+
+    reader.send(&xread("BLOCK 0", &["a"], start.plus(3)));
+    drop(root);
+    let _root = start_root(&port);
+    assert_eq!(payloads(&reader.read()), "LOST");
+    wait_for_link(&node, "up");
+    reader.check("XLEN a", "0");
+}
+
+/// What the threads of the test below share.
+struct Fleet {
+    nodes: RwLock<Vec<SocketAddr>>,
+    /// How many messages each reader has had.
+    progress: [AtomicU64; 4],
+    is_over: AtomicBool,
+}
+
+impl Fleet {
+    /// Reads both channels from whichever node, and checks that the payloads count up from 1.
+    fn read(&self, reader: usize, mut cursor: Id, mut random: fastrand::Rng) {
+        loop {
+            let nodes = self.nodes.read().unwrap();
+            let mut client = Client::tcp(nodes[random.usize(..nodes.len())]);
+            drop(nodes);
+            for _ in 0..random.usize(1..20) {
+                let request = encode(xread("COUNT 500 BLOCK 0", &["a0", "a1"], cursor).split(' '));
+                let Some(reply) = client.try_send_raw(&request).ok().and_then(|()| client.try_read()) else {
+                    break;
+                };
+                for entry in entries(&reply).expect("nothing is lost") {
+                    if entry.payload == "end" {
+                        return;
+                    }
+                    assert_eq!(entry.payload, (self.progress[reader].fetch_add(1, SeqCst) + 1).to_string());
+                    cursor = entry.id;
+                }
+            }
+        }
+    }
+
+    /// Stays at most a thousand ahead of the slowest reader, and returns how many it published.
+    fn publish(&self, mut redis: Client) -> u64 {
+        let mut count = 0;
+        while !self.is_over.load(SeqCst) {
+            if count > self.slowest() + 1000 {
+                thread::sleep(std::time::Duration::from_millis(1));
+                continue;
+            }
+            count += 1;
+            redis.publish(["a0", "a1"][count as usize % 2], count.to_string());
+        }
+        redis.publish("a0", "end");
+        count
+    }
+
+    fn slowest(&self) -> u64 {
+        self.progress.iter().map(|count| count.load(SeqCst)).min().unwrap()
+    }
+}
+
+#[test]
+#[ignore = "needs Redis: run scripts/test"]
+fn readers_move_between_nodes_that_are_replaced_and_all_are_told_of_a_gap_above_the_root() {
+    let (mut random, redis) = (fastrand::Rng::with_seed(seed(1)), Peer::redis(&[]));
+    let root = node(&url(redis.addr()), &[]);
+    let mut nodes: Vec<_> = (0..3).map(|_| node(&url(root.address()), &[])).collect();
+    let start = position(&mut root.client(), "a");
+    let addresses = RwLock::new(nodes.iter().map(Server::address).collect());
+    let fleet = &Fleet { nodes: addresses, progress: Default::default(), is_over: AtomicBool::new(false) };
+    let published = thread::scope(|scope| {
+        let publisher = scope.spawn(|| fleet.publish(Client::tcp(redis.addr())));
+        for reader in 0..fleet.progress.len() {
+            let random = random.fork();
+            scope.spawn(move || fleet.read(reader, start, random));
+        }
+        let replacing = scope.spawn(|| {
+            for turn in 0..6 {
+                let goal = fleet.slowest() + 300;
+                eventually("all readers go on", || fleet.slowest() >= goal);
+                // Readers come to it before its link is up.
+                let new = launch(&url(root.address()), &[]);
+                fleet.nodes.write().unwrap()[turn % 3] = new.address();
+                nodes[turn % 3] = new;
+            }
+        });
+        let replaced = replacing.join();
+        fleet.is_over.store(true, SeqCst);
+        replaced.and(publisher.join()).unwrap()
+    });
+    assert!(fleet.progress.iter().all(|count| count.load(SeqCst) == published));
+
+    let end = start.plus(published + 1);
+    let waiting = nodes.iter().chain([&root]).map(|node| {
+        let mut reader = node.client();
+        reader.send(&xread("BLOCK 0", &["a0"], end));
+        wait_for_blocked(node, 1);
+        reader
+    });
+    let waiting: Vec<_> = waiting.collect();
+    Client::tcp(redis.addr()).call("CLIENT KILL TYPE pubsub");
+    waiting.into_iter().for_each(|mut reader| assert_eq!(payloads(&reader.read()), "LOST"));
+    for node in &nodes {
+        wait_for_link(node, "up");
+        assert_eq!(position(&mut node.client(), "a"), end.plus(1));
+    }
+}

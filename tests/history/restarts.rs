@@ -1,0 +1,170 @@
+//! The history file, across shutdowns and crashes.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use crate::reading::{Id, after, position};
+use crate::support::{Server, Signal, Value, fanwire, seed};
+
+fn start(path: &Path, count: &str) -> Server {
+    Server::start(&["--history", "*", count, "0", "--history-file", path.to_str().unwrap()])
+}
+
+fn stop(mut server: Server) -> String {
+    server.signal(Signal::TERM);
+    assert!(server.wait_for_exit().success());
+    server.log()
+}
+
+/// A folder with a file that holds the messages 2 and 3 of `a`, and the position before the dropped 1.
+fn saved() -> (tempfile::TempDir, PathBuf, Id) {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("history");
+    let server = start(&path, "2");
+    let cursor = position(&mut server.client(), "a");
+    server.client().check("MPUBLISH a 1 2 3", "0");
+    stop(server);
+    (folder, path, cursor)
+}
+
+#[test]
+fn an_orderly_restart_goes_on_with_the_same_ids_and_losses() {
+    let (_folder, path, cursor) = saved();
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o600);
+    let server = start(&path, "2");
+    assert!(!path.exists());
+    let mut client = server.client();
+    assert_eq!([cursor, cursor.plus(1)].map(|cursor| after(&mut client, "a", cursor)), ["LOST", "2 3"]);
+    assert_eq!(after(&mut client, "quiet", cursor), "");
+    client.publish("a", "4");
+    client.check("XREAD STREAMS a +", &format!("a {} data 4", cursor.plus(4)));
+}
+
+#[test]
+fn every_publish_that_was_answered_before_a_shutdown_is_there_after_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("history");
+    let mut server = start(&path, "1000000");
+    let mut client = server.client();
+    let (cursor, mut answered) = (position(&mut client, "a"), 0);
+    while client.try_send_raw(b"PUBLISH a x\r\n").is_ok()
+        && matches!(client.try_read(), Some(Value::Integer(_)))
+    {
+        answered += 1;
+        if answered == 100 {
+            server.signal(Signal::TERM);
+        }
+    }
+    server.wait_for_exit();
+    let server = start(&path, "1000000");
+    assert_eq!(position(&mut server.client(), "a"), cursor.plus(answered));
+    server.client().check("XLEN a", &answered.to_string());
+}
+
+#[test]
+fn a_crash_after_a_restart_is_told() {
+    let (_folder, path, cursor) = saved();
+    let server = start(&path, "2");
+    server.client().publish("a", "4");
+    drop(server);
+    let server = start(&path, "2");
+    assert_eq!(after(&mut server.client(), "a", cursor.plus(3)), "LOST");
+}
+
+#[test]
+fn a_kill_at_any_moment_of_a_shutdown_loses_nothing_or_is_told() {
+    let mut random = fastrand::Rng::with_seed(seed(1));
+    let folder = tempfile::tempdir().unwrap();
+    let (path, temporary) = (folder.path().join("history"), folder.path().join("history.tmp"));
+    let (mut server, mut killed_while_writing) = (start(&path, "100"), 0);
+    for round in 0..100 {
+        let mut client = server.client();
+        (0..20).for_each(|_| _ = client.publish("ballast", vec![b'x'; 100_000]));
+        let cursor = position(&mut client, "a");
+        client.publish("a", round.to_string());
+        drop(client);
+        server.signal(Signal::TERM);
+        // At once, or when the file has reached some size, or when it is in place.
+        let bytes = [None, Some(random.u64(..2_000_000)), Some(u64::MAX)][round % 3];
+        let is_due = |bytes| path.exists() || fs::metadata(&temporary).is_ok_and(|file| file.len() >= bytes);
+        let started = std::time::Instant::now();
+        while !bytes.is_none_or(is_due) {
+            assert!(started.elapsed() < crate::support::PATIENCE, "no file was written");
+            std::thread::sleep(std::time::Duration::from_micros(200));
+        }
+        drop(server);
+        let expected = if path.exists() { round.to_string() } else { "LOST".to_owned() };
+        killed_while_writing += usize::from(temporary.exists());
+        server = start(&path, "100");
+        assert_eq!(after(&mut server.client(), "a", cursor), expected);
+        assert!(!temporary.exists());
+        if round >= 5 && killed_while_writing > 0 {
+            return;
+        }
+    }
+    panic!("no kill came while the file was written");
+}
+
+#[test]
+fn changed_rules_start_a_new_epoch() {
+    let (_folder, path, cursor) = saved();
+    let server = start(&path, "3");
+    server.wait_for_log("the history rules have changed");
+    assert_eq!(after(&mut server.client(), "a", cursor.plus(3)), "LOST");
+}
+
+#[test]
+fn a_file_that_cannot_be_trusted_is_set_aside_and_the_log_says_why() {
+    let (folder, path, cursor) = saved();
+    let whole = fs::read(&path).unwrap();
+    let changed = |at: usize| [&whole[..at], &[whole[at] + 1], &whole[at + 1..]].concat();
+    let cases = [
+        (whole[..whole.len() - 1].to_vec(), "checksum"),
+        (Vec::new(), "cut short"),
+        (changed(whole.len() - 50), "checksum"),
+        (changed(16), "version 2"),
+    ];
+    for (bytes, reason) in &cases {
+        fs::write(&path, bytes).unwrap();
+        let server = start(&path, "2");
+        assert!(server.wait_for_log("set aside").contains(reason));
+        server.client().check("XLEN a", "0");
+        assert_eq!(after(&mut server.client(), "a", cursor.plus(3)), "LOST");
+        stop(server);
+    }
+    for (number, (bytes, _)) in (1..).zip(&cases) {
+        assert_eq!(fs::read(folder.path().join(format!("history.unused-{number}"))).unwrap(), *bytes);
+    }
+}
+
+#[test]
+fn a_path_that_cannot_be_written_does_not_stop_the_service() {
+    let folder = tempfile::tempdir().unwrap();
+    for (path, reason) in [
+        (folder.path().join("missing/history"), "cannot be saved"),
+        (folder.path().into(), "not a regular file"),
+    ] {
+        let server = start(&path, "2");
+        server.client().publish("a", "x");
+        assert_eq!(after(&mut server.client(), "a", "0"), "x");
+        assert!(stop(server).contains(reason));
+    }
+}
+
+#[test]
+fn a_check_or_a_start_that_fails_leaves_the_file_alone() {
+    let (_folder, path, _) = saved();
+    let other = Server::start(&[]);
+    let taken = other.port().to_string();
+    let free = crate::support::free_port().to_string();
+    for (args, succeeds) in [
+        (&["--check-config"][..], true),
+        (&["--port", &taken], false),
+        (&["--port", &free, "--upstream", "nonsense://"], false),
+    ] {
+        let output =
+            fanwire().args(["--history", "* 2 0", "--history-file"]).arg(&path).args(args).output().unwrap();
+        assert!(output.status.success() == succeeds && path.exists(), "{args:?}");
+    }
+}
