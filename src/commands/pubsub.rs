@@ -1,4 +1,5 @@
-//! `PUBSUB`. Each subcommand reads one snapshot of the routes, so its figures are exact, unless it counts by roll call.
+//! `PUBSUB`. Each subcommand reads one snapshot of the routes, so its figures are exact. Only a count by roll
+//! call is a sum over several.
 
 use super::Action::Run;
 use super::{Command, Error, Reply, insight, roll_call};

@@ -32,16 +32,16 @@ const FIRST_NAMES_MAX: usize = 32;
 const LATER_NAMES_MIN: usize = 128;
 
 pub struct Interest {
-    entries: AHashMap<Key, Entry>,
+    entries: AHashMap<Key, HeldName>,
     confirmed: usize,
     /// Why the upstream last refused each name that it has not confirmed since.
     refusals: AHashMap<Key, Refusal>,
     /// Commands none of whose names have been looked at.
-    new_waiters: VecDeque<Waiter>,
+    new_waiters: VecDeque<WaitingCommand>,
     /// Commands with more names, which take a batch each in turn.
-    long_waiters: VecDeque<Waiter>,
+    long_waiters: VecDeque<WaitingCommand>,
     /// Commands whose last names are in the batch that is on its way.
-    last_waiters: Vec<Waiter>,
+    last_waiters: Vec<WaitingCommand>,
     /// Long lists whose holds have ended, to be released a batch at a time.
     releases: VecDeque<KeyRange>,
     checks: BTreeMap<u32, Vec<Key>>,
@@ -56,7 +56,7 @@ pub struct Leftover {
     pub is_being_joined: bool,
 }
 
-struct Waiter {
+struct WaitingCommand {
     unasked: KeyRange,
     done: oneshot::Sender<()>,
 }
@@ -67,8 +67,8 @@ struct KeyRange {
     range: Range<usize>,
 }
 
-struct Entry {
-    state: State,
+struct HeldName {
+    state: NameState,
     /// Commands that count on this name and have not added their routes yet.
     holds: u32,
     /// The tick from which it may be let go. It is in `checks` once exactly while this is set, perhaps
@@ -77,7 +77,7 @@ struct Entry {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum NameState {
     Wanted,
     /// In the batch that is on its way.
     Asked,
@@ -86,12 +86,12 @@ enum State {
 }
 
 /// What one batch may still take.
-struct Allowance {
+struct BatchSpace {
     names: usize,
     bytes: usize,
 }
 
-impl Allowance {
+impl BatchSpace {
     const BATCH: Self = Self { names: BATCH_NAMES_MAX, bytes: BATCH_BYTES_MAX };
 
     fn is_left(&self) -> bool {
@@ -105,12 +105,12 @@ impl Allowance {
 }
 
 impl KeyRange {
-    fn next(&mut self, allowance: &mut Allowance) -> Option<&Key> {
-        if !allowance.is_left() {
+    fn next(&mut self, space: &mut BatchSpace) -> Option<&Key> {
+        if !space.is_left() {
             return None;
         }
         let key = &self.keys[self.range.next()?];
-        allowance.take(key);
+        space.take(key);
         Some(key)
     }
 }
@@ -137,13 +137,13 @@ impl Interest {
 
     /// Keeps `key` until `release`. Returns whether the upstream has yet to confirm it.
     pub fn hold(&mut self, key: &Key) -> bool {
-        let new = Entry { state: State::Wanted, holds: 0, check_at: None };
+        let new = HeldName { state: NameState::Wanted, holds: 0, check_at: None };
         let entry = self.entries.entry(key.clone()).or_insert(new);
         entry.holds += 1;
-        if entry.state == State::Refused {
-            entry.state = State::Wanted;
+        if entry.state == NameState::Refused {
+            entry.state = NameState::Wanted;
         }
-        entry.state != State::Confirmed
+        entry.state != NameState::Confirmed
     }
 
     /// Resolves once each of these held names has been confirmed or refused, and fails if the link breaks first.
@@ -151,7 +151,8 @@ impl Interest {
     pub fn ask(&mut self, keys: Keys) -> oneshot::Receiver<()> {
         let (done, receiver) = oneshot::channel();
         if !self.closed {
-            self.new_waiters.push_back(Waiter { unasked: KeyRange { range: 0..keys.len(), keys }, done });
+            self.new_waiters
+                .push_back(WaitingCommand { unasked: KeyRange { range: 0..keys.len(), keys }, done });
         }
         receiver
     }
@@ -168,8 +169,8 @@ impl Interest {
     }
 
     fn release_batch(&mut self, mut list: KeyRange, now: Instant) -> bool {
-        let mut allowance = Allowance::BATCH;
-        while let Some(key) = list.next(&mut allowance) {
+        let mut space = BatchSpace::BATCH;
+        while let Some(key) = list.next(&mut space) {
             let entry = self.entries.get_mut(key).expect("a name stays while it is held");
             entry.holds -= 1;
             self.check_later(key, now);
@@ -207,37 +208,36 @@ impl Interest {
     /// The next names to subscribe to. Call `settle` with all of them, even if there are none, before the next call.
     pub fn take_wanted(&mut self) -> Vec<Key> {
         let mut batch = Vec::new();
-        let mut allowance =
-            Allowance { names: BATCH_NAMES_MAX - LATER_NAMES_MIN, bytes: BATCH_BYTES_MAX / 2 };
-        while allowance.is_left()
+        let mut space = BatchSpace { names: BATCH_NAMES_MAX - LATER_NAMES_MIN, bytes: BATCH_BYTES_MAX / 2 };
+        while space.is_left()
             && let Some(waiter) = self.new_waiters.pop_front()
         {
-            self.take_from(waiter, FIRST_NAMES_MAX, &mut allowance, &mut batch);
+            self.take_from(waiter, FIRST_NAMES_MAX, &mut space, &mut batch);
         }
-        allowance.names += LATER_NAMES_MIN;
-        allowance.bytes += BATCH_BYTES_MAX / 2;
-        while allowance.is_left()
+        space.names += LATER_NAMES_MIN;
+        space.bytes += BATCH_BYTES_MAX / 2;
+        while space.is_left()
             && let Some(waiter) = self.long_waiters.pop_front()
         {
-            self.take_from(waiter, BATCH_NAMES_MAX, &mut allowance, &mut batch);
+            self.take_from(waiter, BATCH_NAMES_MAX, &mut space, &mut batch);
         }
         batch
     }
 
     fn take_from(
         &mut self,
-        mut waiter: Waiter,
+        mut waiter: WaitingCommand,
         names_max: usize,
-        allowance: &mut Allowance,
+        space: &mut BatchSpace,
         batch: &mut Vec<Key>,
     ) {
         if waiter.done.is_closed() {
             return;
         }
         for _ in 0..names_max {
-            let Some(key) = waiter.unasked.next(allowance) else { break };
-            if let Some(entry) = self.entries.get_mut(key).filter(|entry| entry.state == State::Wanted) {
-                entry.state = State::Asked;
+            let Some(key) = waiter.unasked.next(space) else { break };
+            if let Some(entry) = self.entries.get_mut(key).filter(|entry| entry.state == NameState::Wanted) {
+                entry.state = NameState::Asked;
                 batch.push(key.clone());
             }
         }
@@ -251,8 +251,8 @@ impl Interest {
     pub fn settle(&mut self, answers: Vec<(Key, Result<(), Refusal>)>, now: Instant) {
         for (key, answer) in answers {
             let Some(entry) = self.entries.get_mut(&key) else { continue };
-            debug_assert!(entry.state == State::Asked, "only names that were asked for are answered");
-            entry.state = if answer.is_ok() { State::Confirmed } else { State::Refused };
+            debug_assert!(entry.state == NameState::Asked, "only names that were asked for are answered");
+            entry.state = if answer.is_ok() { NameState::Confirmed } else { NameState::Refused };
             if entry.holds == 0 {
                 self.check_later(&key, now);
             }
@@ -293,13 +293,13 @@ impl Interest {
     /// to unsubscribe from it.
     pub fn forget(&mut self, key: &Key) -> bool {
         let state = match self.entries.get(key) {
-            Some(&Entry { state, holds: 0, check_at: None }) if state != State::Asked => state,
+            Some(&HeldName { state, holds: 0, check_at: None }) if state != NameState::Asked => state,
             _ => return false,
         };
         self.entries.remove(key);
         self.refusals.remove(key);
-        self.confirmed -= usize::from(state == State::Confirmed);
-        state == State::Confirmed
+        self.confirmed -= usize::from(state == NameState::Confirmed);
+        state == NameState::Confirmed
     }
 
     /// Gives back the memory of a burst of names.
@@ -315,7 +315,7 @@ impl Interest {
         let closed = Self { closed: true, ..Self::new(self.origin) };
         std::mem::replace(self, closed).entries.into_iter().map(|(key, entry)| Leftover {
             key,
-            is_being_joined: entry.state == State::Confirmed && entry.holds > 0,
+            is_being_joined: entry.state == NameState::Confirmed && entry.holds > 0,
         })
     }
 
@@ -326,11 +326,11 @@ impl Interest {
 
 fn take_batch(mut next: impl FnMut() -> Option<Key>) -> Vec<Key> {
     let mut batch = Vec::new();
-    let mut allowance = Allowance::BATCH;
-    while allowance.is_left()
+    let mut space = BatchSpace::BATCH;
+    while space.is_left()
         && let Some(key) = next()
     {
-        allowance.take(&key);
+        space.take(&key);
         batch.push(key);
     }
     batch

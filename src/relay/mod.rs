@@ -33,8 +33,8 @@ use crate::settings::Settings;
 
 enum Plan {
     Alone,
-    Redis(RedisConnector),
-    Nats(NatsConnector),
+    Redis(Box<RedisConnector>),
+    Nats(Box<NatsConnector>),
 }
 
 /// Checks the URL and the files that go with it, and connects to nothing.
@@ -47,8 +47,8 @@ pub fn check(settings: &Settings) -> Result<(), String> {
 pub fn start(hub: &Arc<Hub>) -> Result<(), String> {
     match plan(&hub.settings())? {
         Plan::Alone => {}
-        Plan::Redis(connector) => spawn(hub, "redis", connector),
-        Plan::Nats(connector) => spawn(hub, "nats", connector),
+        Plan::Redis(connector) => spawn(hub, "redis", *connector),
+        Plan::Nats(connector) => spawn(hub, "nats", *connector),
     }
     Ok(())
 }
@@ -57,8 +57,10 @@ fn plan(settings: &Settings) -> Result<Plan, String> {
     let Some(url) = &settings.upstream else { return Ok(Plan::Alone) };
     let url = UpstreamUrl::parse(url).map_err(|reason| format!("upstream: {reason}"))?;
     match url.system {
-        System::Nats => NatsConnector::new(url, &settings.link).map(Plan::Nats),
-        System::Redis | System::Sentinel { .. } => RedisConnector::new(url, settings).map(Plan::Redis),
+        System::Nats => NatsConnector::new(url, &settings.link).map(Box::new).map(Plan::Nats),
+        System::Redis | System::Sentinel { .. } => {
+            RedisConnector::new(url, settings).map(Box::new).map(Plan::Redis)
+        }
     }
 }
 

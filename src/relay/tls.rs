@@ -78,7 +78,7 @@ impl TlsClient {
 
     fn config(&self, names: Vec<ServerName<'static>>) -> Result<ClientConfig, String> {
         let provider = provider();
-        let mut verifier = Verifier {
+        let mut verifier = CertificateVerifier {
             roots: RootCertStore::empty(),
             trusted: Vec::new(),
             names: self.settings.verify_hostname.then_some(names),
@@ -114,7 +114,7 @@ impl TlsClient {
 
 /// rustls's checks, with a choice of names, and with trust in a self-signed certificate that is in the CA file.
 #[derive(Debug)]
-struct Verifier {
+struct CertificateVerifier {
     roots: RootCertStore,
     /// The certificates in the CA file.
     trusted: Vec<CertificateDer<'static>>,
@@ -123,7 +123,7 @@ struct Verifier {
     algorithms: WebPkiSupportedAlgorithms,
 }
 
-impl ServerCertVerifier for Verifier {
+impl ServerCertVerifier for CertificateVerifier {
     fn verify_server_cert(
         &self,
         own: &CertificateDer<'_>,

@@ -20,10 +20,10 @@ const INPUT_BYTES: usize = 256 * 1024;
 /// From this size a payload is written from where it is, and not copied.
 const SHARED_BYTES_MIN: usize = 64 * 1024;
 
-pub trait Transport: AsyncRead + AsyncWrite + Send + Sync {}
-impl<T: AsyncRead + AsyncWrite + Send + Sync> Transport for T {}
+pub trait ReadWrite: AsyncRead + AsyncWrite + Send + Sync {}
+impl<T: AsyncRead + AsyncWrite + Send + Sync> ReadWrite for T {}
 
-pub type Stream = Pin<Box<dyn Transport>>;
+pub type Stream = Pin<Box<dyn ReadWrite>>;
 
 pub struct Wire {
     stream: Stream,
@@ -174,5 +174,45 @@ impl Wire {
 
     fn update_charge(&mut self, input_capacity: usize) {
         self.charge.set(input_capacity.saturating_sub(INPUT_BYTES) + self.output.len);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn keeps_the_order_of_its_output_and_charges_what_waits_either_way() {
+        let meter = Meter::new(None);
+        let (near, mut far) = tokio::io::duplex(4096);
+        let (mut wire, silence) = (Wire::new(Box::pin(near), &meter), Silence::default());
+        let payload = Bytes::from(vec![b'x'; 4 * INPUT_BYTES]);
+        wire.output.push(b"before");
+        wire.output.push_payload(&payload);
+        wire.output.push(b"after");
+        let expected = [b"before", &payload[..], b"after"].concat();
+
+        far.write_all(b"!").await.unwrap();
+        wire.transfer(&silence).await.unwrap();
+        wire.consume(1);
+        assert_eq!(meter.used_bytes(), expected.len() - 4096);
+
+        let echo = async {
+            let mut received = vec![0; expected.len()];
+            far.read_exact(&mut received).await.unwrap();
+            far.write_all(&received).await.unwrap();
+        };
+        let receive = async {
+            while wire.input.len() < expected.len() {
+                wire.transfer(&silence).await.unwrap();
+            }
+        };
+        tokio::join!(echo, receive);
+        assert!(wire.input == expected);
+        assert!(meter.used_bytes() >= expected.len() - INPUT_BYTES);
+        wire.consume(expected.len());
+        assert_eq!(meter.used_bytes(), 0);
     }
 }

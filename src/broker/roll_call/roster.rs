@@ -12,11 +12,11 @@ const NODES_MAX: usize = 10_000;
 pub struct Roster {
     /// Without this node.
     others: AHashSet<NodeId>,
-    questions: AHashMap<u64, Tally>,
+    questions: AHashMap<u64, Answers>,
     next_number: u64,
 }
 
-struct Tally {
+struct Answers {
     sums: Vec<usize>,
     answered: AHashSet<NodeId>,
     progress: watch::Sender<()>,
@@ -31,7 +31,7 @@ impl Roster {
 
     pub fn remove(&mut self, node: NodeId) {
         if self.others.remove(&node) {
-            self.questions.values().for_each(|tally| tally.progress.send_replace(()));
+            self.questions.values().for_each(|answers| answers.progress.send_replace(()));
         }
     }
 
@@ -40,18 +40,18 @@ impl Roster {
         let (progress, receiver) = watch::channel(());
         self.next_number += 1;
         self.questions
-            .insert(self.next_number, Tally { sums: vec![0; names], answered: AHashSet::new(), progress });
+            .insert(self.next_number, Answers { sums: vec![0; names], answered: AHashSet::new(), progress });
         (self.next_number, receiver)
     }
 
     pub fn record(&mut self, number: u64, node: NodeId, counts: &[u32]) {
-        if let Some(tally) = self.questions.get_mut(&number)
-            && tally.sums.len() == counts.len()
-            && tally.answered.len() <= NODES_MAX
-            && tally.answered.insert(node)
+        if let Some(answers) = self.questions.get_mut(&number)
+            && answers.sums.len() == counts.len()
+            && answers.answered.len() <= NODES_MAX
+            && answers.answered.insert(node)
         {
-            tally.sums.iter_mut().zip(counts).for_each(|(sum, &count)| *sum += count as usize);
-            tally.progress.send_replace(());
+            answers.sums.iter_mut().zip(counts).for_each(|(sum, &count)| *sum += count as usize);
+            answers.progress.send_replace(());
         }
     }
 

@@ -19,7 +19,7 @@ use self::copies::CopiesInFlight;
 use self::identity::{Fingerprint, OwnPorts};
 use self::limits::Limits;
 use self::login::{Dialer, Endpoint};
-use self::publisher::Publisher;
+use self::publisher::PublishLoop;
 use self::sentinel::{SentinelClient, Sentinels};
 use self::server::{Mode, Role, ServerFacts};
 use super::dial::Resolver;
@@ -177,7 +177,7 @@ impl Link for RedisLink {
         tokio::select! {
             biased;
             Some(reason) = failover => reason,
-            reason = Publisher::serve(publishes, &server, requests.publishes, &context.hub) => reason,
+            reason = PublishLoop::serve(publishes, &server, requests.publishes, &context.hub) => reason,
             Err(reason) = subscriber::serve(subscriptions, &server, requests.names, context) => reason,
         }
     }

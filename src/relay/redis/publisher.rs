@@ -32,7 +32,7 @@ const TRIAL_TRANSACTION: &[&[&str]] = &[&["MULTI"], &["EXEC"], &["DISCARD"]];
 
 type Results = Vec<Result<(), Refusal>>;
 
-pub struct Publisher<'a> {
+pub struct PublishLoop<'a> {
     wire: Wire,
     server: &'a LinkedServer,
     /// Oldest first, each with its number of replies.
@@ -62,7 +62,7 @@ enum Failure {
     Server(&'static str),
 }
 
-impl<'a> Publisher<'a> {
+impl<'a> PublishLoop<'a> {
     /// Returns only with the reason why the link must end.
     pub async fn serve(
         mut wire: Wire,
