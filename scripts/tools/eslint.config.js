@@ -5,7 +5,10 @@ module.exports = [
   js.configs.recommended,
   { languageOptions: { globals: globals.node } },
   { files: ["**/*.js"], languageOptions: { sourceType: "commonjs" } },
-  { files: ["src/web/browser/*"], languageOptions: { sourceType: "module", globals: globals.browser } },
+  {
+    files: ["src/web/browser/*js", "examples/price_board/*js"],
+    languageOptions: { sourceType: "module", globals: globals.browser },
+  },
   // These tests hand functions to a browser.
   { files: ["tests/web/js/*"], languageOptions: { globals: globals.browser } },
 ];

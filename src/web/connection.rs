@@ -1,13 +1,13 @@
 //! A web client's task from start to end, and the reading, writing and waiting that its phases share.
 
-use std::future::poll_fn;
+use std::future::{pending, poll_fn};
 use std::io::IoSlice;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use tokio::time::{sleep, sleep_until, timeout};
+use tokio::time::{sleep_until, timeout};
 
 use super::rate::Rate;
 use super::{Port, requests};
@@ -209,14 +209,15 @@ impl Connection {
         let give_up = async {
             // A client that is blocked in a write of its own would never read its last output.
             let _ = timeout(CLOSE_TIME_MAX, async {
-                tokio::join!(socket.discard_input(), sleep(CLOSE_TIME_MAX))
+                socket.discard_input().await;
+                pending::<()>().await;
             })
             .await;
             // A shutdown has a limit of its own.
             if reason != CloseReason::Shutdown {
                 client.close(reason);
             }
-            std::future::pending().await
+            pending().await
         };
         tokio::select! {
             biased;

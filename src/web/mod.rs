@@ -2,7 +2,7 @@
 //!
 //! A connection's task reads requests (`requests`) until one subscribes, and then attends to its
 //! commands, pings and token (`subscriber`). It has no part in a delivery: its lane writes those, as
-//! for any other client. Only those two, `connection` and `admission` do I/O.
+//! for any other client. Beside those two, only `connection`, `admission` and `pubsub` ever wait.
 
 mod admission;
 mod browser;
@@ -13,6 +13,7 @@ pub mod http;
 mod origin;
 pub mod policy;
 mod problem;
+mod pubsub;
 mod rate;
 mod requests;
 pub mod route;

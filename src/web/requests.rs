@@ -6,8 +6,9 @@ use std::time::{Duration, Instant, SystemTime};
 use super::connection::{Connection, Wait, Wake};
 use super::http::{Body, CONTINUE, Head, Persistence, Response, Terms};
 use super::problem::Problem;
+use super::pubsub;
 use super::route::{Action, route};
-use super::subscriber::{self, SIGNATURE_STEPS, Subscriber};
+use super::subscriber::{SIGNATURE_STEPS, Subscriber};
 use crate::client::CloseReason;
 use crate::system::clock::Moment;
 
@@ -58,7 +59,7 @@ pub async fn serve(connection: &mut Connection) -> Result<Box<Subscriber>, Close
         let outcome = match action {
             Ok(Action::Respond(response)) => Ok(response),
             Ok(Action::Publish { channel }) => {
-                subscriber::publish(connection, &channel, &body).await.map(Response::published)
+                pubsub::publish(connection, &channel, &body).await.map(Response::published)
             }
             Ok(Action::Subscribe { transport, subscribe, token }) => {
                 match Subscriber::start(connection, &transport, &terms, subscribe, token).await {

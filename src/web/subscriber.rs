@@ -1,24 +1,20 @@
 //! A connection once it is an event stream or a WebSocket: its commands, its pings, and the checks
 //! that end it when its rights do.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::command::{Command, Names, Parsed, Subscribe};
+use super::command::{Command, Parsed, Subscribe};
 use super::connection::{Connection, Wait};
 use super::http::{Response, Terms};
 use super::policy::Policy;
-use super::problem::{Problem, Status};
+use super::problem::Problem;
+use super::pubsub;
 use super::route::Transport;
 use super::token::Token;
 use super::websocket::{self, Close, Incoming, Reader};
-use crate::broker::{Batch, Edge, Message, Rejection};
 use crate::client::CloseReason;
 use crate::protocol::event::{Event, Framing};
-use crate::routing::Kind;
 use crate::system::clock::Moment;
-
-type Closing = Box<dyn FnOnce(Option<crate::protocol::Id>) -> Vec<u8> + Send>;
 
 /// Checking a token.
 pub const SIGNATURE_STEPS: usize = 30_000;
@@ -53,6 +49,17 @@ enum Answers {
     Few(usize),
     /// They have all left once this many bytes have been delivered.
     Many { end: usize },
+}
+
+/// What came of a command that was not refused.
+enum Done {
+    /// Its `ok` is in the log already, behind its replay.
+    Answered,
+    Changed,
+    /// This alone is not held to the rate.
+    Published,
+    /// The new token is valid, and does not grant what the connection has.
+    Revoked(Problem),
 }
 
 struct Ending {
@@ -100,7 +107,9 @@ impl Subscriber {
         connection.output.encoding = Some(framing.into());
         connection.queue(&head);
         let ready = Box::new(move |id| Event::Ready(id).to_bytes(framing));
-        join(connection, subscribe, ready).await.inspect_err(|_| connection.output.discard_replies())?;
+        pubsub::subscribe(connection, subscribe, ready)
+            .await
+            .inspect_err(|_| connection.output.discard_replies())?;
         Ok(subscriber)
     }
 
@@ -161,7 +170,7 @@ impl Subscriber {
                 return Err(Ending::revoked("the token's key was removed"));
             }
             policy
-                .check_granted(token, &subscriptions(connection))
+                .check_granted(token, &pubsub::subscriptions(connection))
                 .map_err(|_| Ending::revoked("a subscription is no longer allowed"))?;
         }
         match token.map_or(Duration::MAX, |token| token.time_left(SystemTime::now())) {
@@ -177,7 +186,8 @@ impl Subscriber {
         let before = self.delivered_at_ping.replace(delivered);
         if before.is_none_or(|before| delivered - before <= PING_BYTES_MAX) && client.backlog_bytes.get() == 0
         {
-            connection.queue(&Event::Ping(None).to_bytes(framing));
+            let ping = Box::new(move |id| Event::Ping(id).to_bytes(framing));
+            connection.port.hub.send_position(&mut connection.output, ping).await;
         }
     }
 
@@ -236,126 +246,67 @@ impl Subscriber {
         policy: &Policy,
         text: String,
     ) -> Result<(), Ending> {
-        let Parsed { reference, command } = Command::parse(&text);
-        let (len, names) = (text.len(), command.as_ref().map_or(0, Command::name_count));
+        let (Parsed { reference, command }, len) = (Command::parse(&text), text.len());
         drop(text);
         connection.client().activity.commands.add(1);
-        let ok = |id| Event::Ok { reference: &reference, id }.to_bytes(Framing::WebSocket);
-        let mut ending = None;
-        let answer = match command {
-            Ok(Command::Publish { channel, payload }) => {
-                match policy.check_publish(self.token.as_deref(), &channel) {
-                    Ok(()) => match publish(connection, &channel, &payload).await {
-                        // A granted publish is not held to the rate.
-                        Ok(_) => return Ok(connection.queue(&ok(None))),
-                        Err(problem) => Err(problem),
-                    },
-                    Err(problem) => Err(problem),
-                }
-            }
-            Ok(Command::Subscribe(subscribe)) => {
-                self.subscribe(connection, policy, subscribe, reference.clone()).await
-            }
-            Ok(Command::Unsubscribe(names)) => {
-                leave(connection, names).await.map(|()| connection.queue(&ok(None)))
-            }
-            Ok(Command::Token(token)) => {
-                connection.pay(SIGNATURE_STEPS).await;
-                policy.verifier.verify(token.as_bytes(), SystemTime::now()).and_then(|token| {
-                    policy.check_granted(Some(&token), &subscriptions(connection)).inspect_err(|_| {
-                        ending = Some(Ending::revoked("the token does not grant a subscription"))
-                    })?;
-                    self.set_token(connection, Some(Box::new(token)));
-                    Ok(connection.queue(&ok(None)))
-                })
-            }
+        let names = command.as_ref().map_or(0, Command::name_count);
+        let outcome = match command {
+            Ok(command) => self.run(connection, policy, command, &reference).await,
             Err(problem) => Err(problem),
         };
-        connection.rate.count(Instant::now(), len, names);
-        if let Err(problem) = answer {
-            connection.port.note_refusal(connection.client(), &problem);
-            let error =
-                Event::Error { reference: &reference, code: problem.status.code(), message: &problem.cause };
-            connection.queue(&error.to_bytes(Framing::WebSocket));
+        if !matches!(outcome, Ok(Done::Published)) {
+            connection.rate.count(Instant::now(), len, names);
         }
-        ending.map_or(Ok(()), Err)
+        let answer = match &outcome {
+            Ok(Done::Answered) => return Ok(()),
+            Ok(Done::Changed | Done::Published) => Event::Ok { reference: &reference, id: None },
+            Ok(Done::Revoked(problem)) | Err(problem) => {
+                connection.port.note_refusal(connection.client(), problem);
+                Event::Error { reference: &reference, code: problem.status.code(), message: &problem.cause }
+            }
+        };
+        connection.queue(&answer.to_bytes(Framing::WebSocket));
+        match outcome {
+            Ok(Done::Revoked(_)) => Err(Ending::revoked("the token does not grant a subscription")),
+            _ => Ok(()),
+        }
     }
 
-    async fn subscribe(
-        &self,
+    async fn run(
+        &mut self,
         connection: &mut Connection,
         policy: &Policy,
-        subscribe: Subscribe,
-        reference: String,
-    ) -> Result<(), Problem> {
-        policy.check_subscribe(self.token.as_deref(), &subscribe.names)?;
-        let held = &connection.client().subscriptions;
-        let new = subscribe.names.iter().filter(|(kind, name)| !held.contains(*kind, name));
-        policy.check_count(held.count() + new.count())?;
-        let ok = Box::new(move |id| Event::Ok { reference: &reference, id }.to_bytes(Framing::WebSocket));
-        join(connection, subscribe, ok).await
-    }
-}
-
-fn subscriptions(connection: &Connection) -> Names {
-    let mut names = Names::new();
-    connection.client().subscriptions.any(|kind, name| {
-        names.push((kind, name.clone()));
-        false
-    });
-    names
-}
-
-async fn join(connection: &mut Connection, subscribe: Subscribe, closing: Closing) -> Result<(), Problem> {
-    let (port, client) = (Arc::clone(&connection.port), Arc::clone(connection.client()));
-    let closing = closing(None);
-    let joining =
-        port.hub.subscribe(&mut connection.output, subscribe.names, Batch::Atomic, |edge, _, output| {
-            if let Edge::End = edge {
-                if let Some(encoding) = output.encoding.filter(|_| subscribe.since.is_some()) {
-                    encoding.encode_loss(None, &mut output.replies.bytes);
+        command: Command,
+        reference: &str,
+    ) -> Result<Done, Problem> {
+        match command {
+            Command::Subscribe(subscribe) => {
+                policy.check_subscribe(self.token.as_deref(), &subscribe.names)?;
+                let held = &connection.client().subscriptions;
+                let new = subscribe.names.iter().filter(|(kind, name)| !held.contains(*kind, name));
+                policy.check_count(held.count() + new.count())?;
+                let reference = reference.to_owned();
+                let ok =
+                    Box::new(move |id| Event::Ok { reference: &reference, id }.to_bytes(Framing::WebSocket));
+                pubsub::subscribe(connection, subscribe, ok).await.map(|()| Done::Answered)
+            }
+            Command::Unsubscribe(names) => {
+                policy.check_count(names.len())?;
+                pubsub::unsubscribe(connection, names).await.map(|()| Done::Changed)
+            }
+            Command::Publish { channel, payload } => {
+                policy.check_publish(self.token.as_deref(), &channel)?;
+                pubsub::publish(connection, &channel, &payload).await.map(|_| Done::Published)
+            }
+            Command::Token(token) => {
+                connection.pay(SIGNATURE_STEPS).await;
+                let token = policy.verifier.verify(token.as_bytes(), SystemTime::now())?;
+                if let Err(problem) = policy.check_granted(Some(&token), &pubsub::subscriptions(connection)) {
+                    return Ok(Done::Revoked(problem));
                 }
-                output.replies.bytes.extend_from_slice(&closing);
+                self.set_token(connection, Some(Box::new(token)));
+                Ok(Done::Changed)
             }
-        });
-    settle(port.hub.lifecycle().unless_stopped(&client, joining).await)
-}
-
-async fn leave(connection: &mut Connection, names: Names) -> Result<(), Problem> {
-    connection.port.policy().check_count(names.len())?;
-    Ok(connection.port.hub.unsubscribe(&mut connection.output, names, |_, _, _| {}).await?)
-}
-
-/// Gives the number of deliveries.
-pub async fn publish(connection: &Connection, channel: &[u8], payload: &[u8]) -> Result<usize, Problem> {
-    let (hub, messages) = (connection.hub(), [Message { kind: Kind::Channel, channel, payload }]);
-    settle(hub.lifecycle().unless_stopped(connection.client(), hub.publish(&messages)).await)
-        .map(|counts| counts[0])
-}
-
-fn settle<T>(outcome: Result<Result<T, Rejection>, CloseReason>) -> Result<T, Problem> {
-    let stopped =
-        |reason| if reason == CloseReason::Shutdown { Rejection::ShuttingDown } else { Rejection::Closed };
-    Ok(outcome.map_err(stopped)??)
-}
-
-impl From<Rejection> for Problem {
-    fn from(rejection: Rejection) -> Self {
-        match rejection {
-            Rejection::TooLarge | Rejection::TooCostly | Rejection::TooManySubscriptions(_) => {
-                Status::TooLarge.because(rejection.to_string())
-            }
-            Rejection::ShuttingDown | Rejection::OutOfMemory | Rejection::Closed => {
-                Status::Unavailable.because(rejection.to_string())
-            }
-            // The upstream's own words may name its address or its users, which are not for strangers.
-            Rejection::Upstream(refusal)
-                if refusal.0.starts_with("UPSTREAMDOWN") || refusal.0.ends_with("shutting down") =>
-            {
-                Status::Unavailable.because("the upstream is down")
-            }
-            Rejection::Upstream(_) => Status::Forbidden.because("the upstream refuses this name"),
-            Rejection::ReservedForNodes => Status::Forbidden.because(rejection.to_string()),
         }
     }
 }

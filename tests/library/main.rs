@@ -7,7 +7,6 @@ mod shutdown;
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::process::Command;
 use std::time::Duration;
 
 use fanwire::{Broker, Builder, Error, Subscription};
@@ -179,17 +178,7 @@ async fn mistakes_are_errors() {
 }
 
 fn run_example(name: &str) -> String {
-    let mut cargo = Command::new(env!("CARGO"));
-    // Build scripts watch the variables that cargo set for this test, and would build everything again.
-    for (variable, _) in std::env::vars_os() {
-        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
-            .iter()
-            .any(|prefix| variable.to_string_lossy().starts_with(prefix))
-        {
-            cargo.env_remove(variable);
-        }
-    }
-    let run = cargo.args(["run", "--quiet", "--example", name]).output().unwrap();
+    let run = fanwire_test_support::cargo().args(["run", "--quiet", "--example", name]).output().unwrap();
     assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
     String::from_utf8(run.stdout).unwrap()
 }

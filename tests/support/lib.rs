@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 pub use certificates::{Authority, Identity};
 pub use client::Client;
-pub use process::{Process, Signal, fanwire, fanwire_path};
+pub use process::{Process, Signal, cargo, fanwire, fanwire_path};
 pub use resp::{Value, encode, frame_length};
 pub use server::{Launcher, Server, free_port, raise_file_limit};
 

@@ -120,3 +120,18 @@ impl Drop for Process {
         }
     }
 }
+
+/// Cargo, for a test that runs an example.
+pub fn cargo() -> Command {
+    let mut cargo = Command::new(env!("CARGO"));
+    // Build scripts watch the variables that cargo set for this test, and would build everything again.
+    for (variable, _) in std::env::vars_os() {
+        if ["CARGO_PKG_", "CARGO_MANIFEST_"]
+            .iter()
+            .any(|prefix| variable.to_string_lossy().starts_with(prefix))
+        {
+            cargo.env_remove(variable);
+        }
+    }
+    cargo
+}

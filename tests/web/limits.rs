@@ -111,7 +111,7 @@ fn floods_of_pings_and_requests_are_served_at_the_rate_and_publishes_are_not_hel
 
 #[test]
 fn a_client_that_reads_no_answers_is_not_read_until_it_does() {
-    const COMMANDS: u64 = 5000;
+    const COMMANDS: u64 = 8000;
     let node = Node::start(&[]);
     let mut socket = Http::over(&Client::narrow(node.http)).subscribe(
         Transport::WebSocket,
@@ -125,8 +125,13 @@ fn a_client_that_reads_no_answers_is_not_read_until_it_does() {
     let mut operator = node.client();
     std::thread::scope(|scope| {
         scope.spawn(move || (0..COMMANDS).for_each(|_| writer.write_all(&frame).unwrap()));
-        eventually("the client is paused", || operator.info("http_pauses") > 0);
-        assert!(operator.info("total_messages_published") < COMMANDS / 2);
+        let mut published_at_a_pause = || {
+            let pauses = operator.info("http_pauses");
+            eventually("the client is paused", || operator.info("http_pauses") > pauses + 1);
+            operator.info("total_messages_published")
+        };
+        eventually("it stays paused", || published_at_a_pause() == published_at_a_pause());
+        assert!(published_at_a_pause() < COMMANDS);
         assert_eq!(socket.next()["type"], "ready");
         (0..COMMANDS).for_each(|_| assert_eq!(socket.next()["type"], "ok"));
     });

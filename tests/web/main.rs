@@ -3,9 +3,12 @@
 use fanwire_test_support as support;
 
 mod access;
+mod browser;
 mod clients;
 mod commands;
 mod limits;
 mod node;
 mod promises;
+mod resume;
 mod routes;
+mod scripted;

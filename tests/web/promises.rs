@@ -58,7 +58,16 @@ impl Any {
 fn all_kinds_of_subscriber_see_one_order_from_all_kinds_of_publisher() {
     const EACH: usize = 300;
     for (policy, workers) in POLICIES.into_iter().zip(["1", "4"]) {
-        let node = Node::start(&["--slow-subscriber-policy", policy, "--workers", workers]);
+        let node = Node::start(&[
+            "--slow-subscriber-policy",
+            policy,
+            "--workers",
+            workers,
+            "--history",
+            "open.1",
+            "9",
+            "0",
+        ]);
         let mut subscribers: Vec<_> = (0..3).flat_map(|_| Any::of_each_kind(&node, Client::tcp)).collect();
         let (mut redis, mut http) = (node.client(), Http::connect(node.http));
         let mut socket = Http::connect(node.http).subscribe(Transport::WebSocket, "", &[&publisher()]);

@@ -166,3 +166,16 @@ fn http_bind_exposes_the_port_for_browsers_alone() {
         "{ready}"
     );
 }
+
+#[test]
+#[ignore = "takes 25 seconds: run scripts/test"]
+fn a_quiet_connection_is_pinged_with_the_position() {
+    let node = Node::start(&["--history", "open.*", "10", "0"]);
+    let mut subscribers = Transport::BOTH.map(|transport| node.subscribe(transport, "channel=open.a"));
+    let mut other = node.subscribe(Transport::EventStream, "channel=open.b");
+    node.client().publish("open.b", "moves the position");
+    let id = other.next()["id"].clone();
+    for subscriber in &mut subscribers {
+        assert_eq!(subscriber.next_or_ping(), Ok(json!({"type": "ping", "id": id})));
+    }
+}

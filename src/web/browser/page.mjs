@@ -69,9 +69,15 @@ async function subscribe(name, start) {
     const channel = message.channel ?? `base64:${message.channel_base64}`;
     addRow(channel, message.data ?? `base64:${message.data_base64}`);
   });
-  await subscription.ready;
   subscriptions.set(name, subscription);
   listSubscriptions();
+  await subscription.ready.catch((error) => {
+    // One that was closed or replaced meanwhile has not failed.
+    if (subscriptions.get(name) !== subscription) return;
+    subscriptions.delete(name);
+    listSubscriptions();
+    throw error;
+  });
 }
 
 function listSubscriptions() {
@@ -109,12 +115,9 @@ onSubmit("subscribe", async () => {
 onSubmit("publish", () => link.publish(input("channel").value, input("data").value));
 
 onSubmit("authorize", () => {
-  const earlier = [...subscriptions];
-  subscriptions.clear();
-  listSubscriptions();
   link.close();
   link = open(input("token").value.trim());
-  return Promise.all(earlier.map(([name, { id }]) => subscribe(name, { since: id })));
+  return Promise.all([...subscriptions].map(([name, { id }]) => subscribe(name, { since: id })));
 });
 
 element("clear").onclick = () => {
