@@ -19,6 +19,15 @@
 //! # }
 //! ```
 //!
+//! | To | Use |
+//! |---|---|
+//! | Publish several messages at one instant | [`Broker::publish_batch`] |
+//! | Subscribe to many names in one call | [`Broker::subscribe_many`] |
+//! | Change a subscription while another task reads it | [`Subscription::handle`] |
+//! | Resume from an id, or start with last values | [`Broker::subscribe_from`] |
+//! | See who listens | [`Broker::subscriber_count`] |
+//! | Ride out the loss of the upstream | [`Broker::link_state`], [`Broker::ready`], [`Error::is_retryable`] |
+//!
 //! The library sets no global allocator, signal handler or log subscriber. It logs with `tracing`.
 //!
 //! # Cargo features
@@ -79,4 +88,7 @@ use disabled::tls;
 #[cfg(not(feature = "web"))]
 use disabled::{web, web_keys};
 
-pub use api::{Broker, Builder, Error, LinkState, Message, Names, Subscription, SubscriptionHandle};
+pub use api::{
+    Broker, Builder, Error, Id, LinkState, Message, Names, ParseIdError, Start, Subscription,
+    SubscriptionHandle,
+};

@@ -5,14 +5,15 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::instance::{Instance, POLL_PAUSE};
-use super::{Builder, Error, Names, Subscription};
+use super::{Builder, Error, Id, Names, Start, Subscription};
 use crate::broker::{Allowance, Batch, Counts, Message, Stop};
 use crate::routing::Kind;
 use crate::system::clock::Moment;
 
 /// A running broker. Clones share it, and it shuts down when the last one is dropped.
 ///
-/// The host is no user: access rules bind only the clients on the network.
+/// Access rules, `maxclients` and `max-subscriptions` bind only the clients on the network. The host's
+/// work takes turns with theirs, and its subscriptions count towards `maxmemory-clients`.
 #[derive(Clone)]
 pub struct Broker(Arc<Owner>);
 
@@ -147,9 +148,51 @@ impl Broker {
     /// Subscribes to all of `names` in one stream. With no names, it makes a subscription to which
     /// some can be added later.
     pub async fn subscribe_many(&self, names: &Names) -> Result<Subscription, Error> {
-        let subscription = Subscription::open(&self.0.instance)?;
+        // Taken first, so that whatever the stream will yield comes after it.
+        let subscription = Subscription::open(&self.0.instance, self.position().await)?;
         subscription.handle().subscribe(names).await?;
         Ok(subscription)
+    }
+
+    /// Subscribes to `names`, beginning in the past of those channels that the setting `history` keeps.
+    /// The live messages follow, with none missing or repeated in between.
+    ///
+    /// The names join at one instant, so a call with more than some tens of thousands is refused.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), fanwire::Error> {
+    /// use fanwire::{Broker, Names, Start};
+    ///
+    /// let broker = Broker::builder().workers(1).setting("history", "prices.* 1000 60").start()?;
+    /// let names = Names::patterns(["prices.*"]);
+    /// broker.publish("prices.eur", "1.07").await?;
+    ///
+    /// let mut prices = broker.subscribe_from(&names, Start::LastValues).await?;
+    /// assert_eq!(prices.recv().await.unwrap()?.payload(), "1.07");
+    /// let start = prices.position().map_or(Start::LastValues, Start::AfterOrLastValues);
+    /// drop(prices);
+    ///
+    /// broker.publish("prices.eur", "1.08").await?;
+    /// let mut prices = broker.subscribe_from(&names, start).await?;
+    /// assert_eq!(prices.recv().await.unwrap()?.payload(), "1.08");
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub async fn subscribe_from(&self, names: &Names, start: Start) -> Result<Subscription, Error> {
+        let subscription = Subscription::open(&self.0.instance, start.id())?;
+        subscription.handle().subscribe_from(names, start).await?;
+        Ok(subscription)
+    }
+
+    /// A cursor for "from now on". There is none if nothing is kept, while the link to the upstream is
+    /// down, and once the broker has stopped.
+    ///
+    /// Take it before you load a state from elsewhere, and then subscribe [after](Start::After) it.
+    pub async fn position(&self) -> Option<Id> {
+        let instance = &self.0.instance;
+        let history = Arc::clone(instance.hub.history()?);
+        instance.on_runtime(async move { history.position().await }).await.ok()?.map(Id)
     }
 
     /// How many subscribe to this channel by its name, in the host and on this broker's connections.

@@ -1,9 +1,10 @@
 //! The library's one error type.
 
 use crate::broker::Rejection;
+use crate::broker::upstream::DOWN;
 
 /// The codes of the refusals whose cause may pass: no link to the upstream, and no memory to spare.
-const PASSING_CODES: [&str; 2] = ["UPSTREAMDOWN", "OOM"];
+const PASSING_CODES: [&str; 2] = [DOWN, "OOM"];
 
 /// What can go wrong in a [`Broker`](crate::Broker) or a [`Subscription`](crate::Subscription).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -19,7 +20,8 @@ pub enum Error {
     /// Messages are missing at this place in a subscription, which goes on.
     #[error("lost messages: {}", .count.map_or("an unknown number".to_owned(), |count| count.to_string()))]
     Lost {
-        /// How many. It is known if the subscription lagged, and not if the upstream's link broke.
+        /// How many. It is known if the subscription lagged, and not if the upstream's link broke or
+        /// the history no longer has them.
         count: Option<u64>,
     },
     /// A subscription was closed, for the reason given, such as `maxmemory_clients` or `killed`.

@@ -6,7 +6,7 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::instance::Instance;
 use super::subscriber::{Call, Request, check_open};
-use super::{Error, Names};
+use super::{Error, Names, Start};
 use crate::broker::is_reserved;
 use crate::client::Client;
 
@@ -48,6 +48,13 @@ impl SubscriptionHandle {
     pub async fn subscribe(&self, names: &Names) -> Result<(), Error> {
         self.instance.check_names(names.0.iter().map(|(_, name)| &**name))?;
         self.call(Request::Subscribe(names.0.clone())).await
+    }
+
+    /// Adds `names` as [`Broker::subscribe_from`](crate::Broker::subscribe_from) does. Their past comes
+    /// after what the stream has already, and a name that it has already gets its past again.
+    pub async fn subscribe_from(&self, names: &Names, start: Start) -> Result<(), Error> {
+        self.instance.check_names(names.0.iter().map(|(_, name)| &**name))?;
+        self.call(Request::SubscribeFrom(names.0.clone(), start.for_history())).await
     }
 
     /// Removes those of `names` that the subscription has. It does not wait for an upstream.

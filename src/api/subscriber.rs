@@ -12,11 +12,18 @@ use super::pipe::Pipe;
 use crate::broker::{Batch, Hub, Output, Rejection};
 use crate::client::{Client, CloseReason, Sink};
 use crate::delivery::LOST_CHANNEL;
+use crate::history::Start;
+use crate::protocol::frame::{Frame, Via};
+use crate::protocol::{Encoding, Id, Tag};
 use crate::routing::{Kind, Name};
 use crate::settings::SlowPolicy;
 
+/// The end of a replay is marked by an empty message here, whose id is the position at that place.
+pub const POSITION_CHANNEL: &[u8] = b"__fanwire__:position";
+
 pub enum Request {
     Subscribe(Vec<(Kind, Name)>),
+    SubscribeFrom(Vec<(Kind, Name)>, Start),
     Unsubscribe(Vec<(Kind, Name)>),
 }
 
@@ -27,6 +34,8 @@ pub type Call = Box<(Request, oneshot::Sender<Result<(), Rejection>>)>;
 pub fn spawn(instance: &Arc<Instance>, client: &Arc<Client>, pipe: &Arc<Pipe>) -> mpsc::Sender<Call> {
     let mut output = Output::new(Arc::clone(client), Arc::clone(pipe) as Arc<dyn Sink>, instance.hub.meter());
     output.slow_policy = Some(SlowPolicy::DropOldest);
+    // With nothing kept the two encodings give the same bytes, and RESP2 needs no transcoding.
+    output.encoding = instance.hub.history().map(|_| Encoding::Numbered);
     instance.unfinished.fetch_add(1, SeqCst);
     let subscriber =
         Subscriber { instance: Arc::clone(instance), output, pipe: Arc::clone(pipe), has_departed: false };
@@ -71,16 +80,31 @@ impl Subscriber {
 }
 
 async fn carry_out(hub: &Hub, output: &mut Output, request: Request) -> Result<(), Rejection> {
+    // The first change also joins the channel of loss notices, before its own names so that none is missed.
+    let mut first = Vec::from_iter((!output.is_attached()).then(|| (Kind::Channel, LOST_CHANNEL.into())));
     match request {
-        Request::Subscribe(mut names) => {
-            if !output.is_attached() {
-                // It comes first, so that no loss goes untold.
-                names.insert(0, (Kind::Channel, LOST_CHANNEL.into()));
+        Request::Subscribe(names) => {
+            first.extend(names);
+            hub.subscribe(output, first, Batch::Divisible, |_, _, _| {}).await
+        }
+        Request::SubscribeFrom(names, start) => {
+            // That channel is not kept, so among the names to replay it would count as a loss.
+            if !first.is_empty() {
+                hub.subscribe(output, first, Batch::Divisible, |_, _, _| {}).await?;
             }
-            hub.subscribe(output, names, Batch::Divisible, |_, _, _| {}).await
+            hub.subscribe_from(output, names, start, Some(Box::new(encode_position))).await
         }
         Request::Unsubscribe(names) => hub.unsubscribe(output, names, |_, _, _| {}).await,
     }
+}
+
+fn encode_position(position: Option<Id>) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    if let Some(position) = position {
+        let frame = Frame { via: Via::Channel, channel: POSITION_CHANNEL, payload: b"" };
+        Encoding::Numbered.encode(frame, Tag::Id(position), &mut bytes);
+    }
+    bytes
 }
 
 /// It also runs if the runtime stops first, so the stream always ends.

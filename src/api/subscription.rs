@@ -9,11 +9,11 @@ use futures_core::Stream;
 
 use super::instance::Instance;
 use super::pipe::{Pipe, Read};
-use super::{Error, Message, Names, SubscriptionHandle, subscriber};
+use super::subscriber::{self, POSITION_CHANNEL};
+use super::{Error, Id, Message, Names, SubscriptionHandle};
 use crate::client::{CloseReason, Origin};
 use crate::delivery::LOST_CHANNEL;
-use crate::protocol::frame::Frame;
-use crate::protocol::parse_integer;
+use crate::protocol::{Tag, numbered, parse_integer};
 
 /// A stream of the messages for some channels and patterns, in the broker's order. Dropping it
 /// ends the subscription, and the host's later publishes do not count it.
@@ -28,16 +28,17 @@ pub struct Subscription {
     received: Vec<u8>,
     /// How much of `received` has been decoded.
     decoded: usize,
+    position: Option<Id>,
 }
 
 impl Subscription {
-    pub(super) fn open(instance: &Arc<Instance>) -> Result<Self, Error> {
+    pub(super) fn open(instance: &Arc<Instance>, position: Option<Id>) -> Result<Self, Error> {
         instance.check_running()?;
         let client = instance.hub.clients().admit(Origin::InProcess).ok_or(Error::Stopped)?;
         let pipe = Arc::new(Pipe::new(instance.hub.meter()));
         let calls = subscriber::spawn(instance, &client, &pipe);
         let handle = SubscriptionHandle { instance: Arc::clone(instance), client, calls };
-        Ok(Self { handle, pipe, received: Vec::new(), decoded: 0 })
+        Ok(Self { handle, pipe, received: Vec::new(), decoded: 0, position })
     }
 
     /// Adds a channel to this stream.
@@ -71,15 +72,44 @@ impl Subscription {
         poll_fn(|context| Pin::new(&mut *self).poll_next(context)).await
     }
 
+    /// How far the stream has been read. A subscription to the same names that starts
+    /// [after](crate::Start::After) it gets the kept messages that this one has not yielded.
+    ///
+    /// There is one from the start, even before any message. There is none if nothing is kept, and none
+    /// until [last values](crate::Start::LastValues) have all been read. [`Error::Lost`] does not move it.
+    pub fn position(&self) -> Option<Id> {
+        self.position
+    }
+
     /// The next item, if all of it has been received.
     fn decode(&mut self) -> Option<Result<Message, Error>> {
-        let (frame, len) = Frame::decode(&self.received[self.decoded..])?;
+        let (frame, tag, len) = numbered::decode(&self.received[self.decoded..])?;
+        if frame.channel == POSITION_CHANNEL {
+            self.pass_positions();
+            return self.decode();
+        }
         self.decoded += len;
         if frame.channel == LOST_CHANNEL {
             let count = parse_integer(frame.payload).and_then(|count| count.try_into().ok());
             return Some(Err(Error::Lost { count }));
         }
-        Some(Ok(Message::new(frame)))
+        let message = Message::new(frame, tag);
+        match tag {
+            Tag::None => {}
+            Tag::Id(id) => self.position = Some(Id(id)),
+            // The reader of the final one should not need another message to have a position.
+            Tag::LastValue(_) => self.pass_positions(),
+        }
+        Some(Ok(message))
+    }
+
+    fn pass_positions(&mut self) {
+        while let Some((frame, Tag::Id(id), len)) = numbered::decode(&self.received[self.decoded..])
+            && frame.channel == POSITION_CHANNEL
+        {
+            self.position = Some(Id(id));
+            self.decoded += len;
+        }
     }
 }
 

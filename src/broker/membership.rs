@@ -9,7 +9,7 @@ use std::task::Poll;
 use super::upstream::Hold;
 use super::{Allowance, Batch, Change, Hub, Output, Rejection, Stop, is_reserved, roll_call};
 use crate::budget::Budget;
-use crate::client::{Client, Subscriptions};
+use crate::client::{Client, Origin, Subscriptions};
 use crate::delivery::Chore;
 use crate::routing::{Kind, Name};
 
@@ -164,7 +164,9 @@ impl Hub {
         if names.clone().any(|(kind, name)| roll_call::is_its_channel(kind, name)) {
             return Err(Rejection::ReservedForNodes.into());
         }
-        let limit = self.config().settings.max_subscriptions;
+        // As with `maxclients`, the host of a library is bound only by the memory that it takes.
+        let is_host = matches!(output.client.origin, Origin::InProcess);
+        let limit = if is_host { usize::MAX } else { self.config().settings.max_subscriptions };
         let held = &output.client.subscriptions;
         let room = limit.saturating_sub(held.count());
         let bytes: usize = names.clone().map(|(kind, name)| Subscriptions::bytes_for(kind, name)).sum();

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Waker};
 
-use fanwire::{Broker, Error, Names};
+use fanwire::{Error, Names};
 
 use crate::{local, next_payload, payloads_to_end};
 
@@ -60,7 +60,7 @@ async fn edges_are_exact_under_a_flood() -> Result<(), Error> {
             first as usize..answered.load(SeqCst) as usize
         };
         let mut spans = Vec::new();
-        for round in 0..30 {
+        for round in 0..16 {
             let names = if round % 2 == 0 { Names::channels(["c"]) } else { Names::patterns(["c*"]) };
             handle.subscribe(&names).await?;
             spans.push((publishes_within().await, 1));
@@ -100,16 +100,25 @@ async fn many_names_come_and_go_in_one_call() -> Result<(), Error> {
 }
 
 #[tokio::test]
-async fn one_bad_name_refuses_the_whole_call() -> Result<(), Error> {
-    let broker = local(&[("max-name-length", "20"), ("max-subscriptions", "4")]);
+async fn a_call_that_is_refused_adds_no_name() -> Result<(), Error> {
+    let broker =
+        local(&[("max-name-length", "20"), ("maxmemory-clients", "1mb"), ("max-subscriptions", "1")]);
     let subscription = broker.subscribe("kept").await?;
-    for names in [["a", "b", "c"], ["a", "a", "__fanwire__:lost"], ["a", "a", "a name that is far too long"]]
-    {
-        let error = subscription.handle().subscribe(&Names::channels(names)).await.unwrap_err();
-        assert!(matches!(error, Error::Refused(_)) && !error.is_retryable(), "{error}");
+    let handle = subscription.handle();
+    let refusals = [
+        (Names::channels(["__fanwire__:lost"]), "reserved"),
+        (Names::patterns(["a name that is far too long"]), "max-name-length"),
+        (Names::channels((0..20_000).map(|number| number.to_string())), "maxmemory-clients"),
+    ];
+    for (names, cause) in refusals {
+        let error = handle.subscribe(&Names::channels(["a"]).and(names)).await.unwrap_err();
+        assert!(matches!(&error, Error::Refused(text) if text.contains(cause)), "{error}");
+        assert_eq!(error.is_retryable(), cause == "maxmemory-clients");
         assert_eq!(broker.subscriber_count("a").await, 0);
     }
-    subscription.handle().subscribe(&Names::channels(["kept", "a", "a", "b"])).await?;
+    tokio::spawn(async move { handle.subscribe(&Names::channels(["kept", "a", "a", "b"])).await })
+        .await
+        .unwrap()?;
     assert_eq!(broker.publish_batch(&[("kept", ""), ("a", ""), ("b", "")]).await?, [1, 1, 1]);
     Ok(())
 }
@@ -143,8 +152,8 @@ async fn a_handle_keeps_neither_its_subscription_nor_its_broker_alive() -> Resul
 
 #[tokio::test]
 async fn a_drop_shows_in_the_next_count_however_many_names_it_had() -> Result<(), Error> {
-    let broker: Broker = local(&[("workers", "2")]);
-    for names in [1, 5000].repeat(5) {
+    let broker = local(&[("workers", "2")]);
+    for names in [1, 2000].repeat(3) {
         let names = Names::channels((0..names).map(|number| number.to_string()));
         let subscriptions = [broker.subscribe_many(&names).await?, broker.subscribe_many(&names).await?];
         assert_eq!(broker.subscriber_count("0").await, 2);

@@ -1,6 +1,7 @@
 //! The library, used as a host program would use it.
 
 mod changes;
+mod history;
 mod isolation;
 mod publishing;
 mod shutdown;

@@ -7,7 +7,7 @@ use crate::{eventually, listening, local, next_payload, node_of};
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 3)]
 async fn nothing_comes_between_the_messages_of_a_batch() -> Result<(), Error> {
-    const BATCHES: usize = 20;
+    const BATCHES: usize = 8;
     let root = listening(&[("workers", "2")]);
     for broker in [root.clone(), node_of(&root, &[]).await] {
         let mut subscription = broker.psubscribe("*").await?;

@@ -1,0 +1,60 @@
+//! Where a subscription starts, for the channels that the setting `history` keeps.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::{history, protocol};
+
+/// The id of a kept message, and so the position in the broker's order just after it.
+///
+/// One id serves as a cursor for any set of channels. Its text, such as `7305512984410-41`, is what
+/// `XREAD` and browsers use, and can be stored and parsed again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Id(pub(super) protocol::Id);
+
+/// The text is not that of an [`Id`].
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("an id is two numbers with a hyphen between them")]
+#[non_exhaustive]
+pub struct ParseIdError;
+
+impl fmt::Display for Id {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+impl FromStr for Id {
+    type Err = ParseIdError;
+
+    fn from_str(text: &str) -> Result<Self, ParseIdError> {
+        protocol::Id::parse(text.as_bytes()).map(Self).ok_or(ParseIdError)
+    }
+}
+
+/// What a subscription gets before its live messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Start {
+    /// Every kept message after this id, once and in order. The stream has
+    /// [`Error::Lost`](crate::Error::Lost) where some may be missing: if they are gone, if the id is not of
+    /// this history, or if a name takes in channels that no rule keeps.
+    After(Id),
+    /// The newest message of each kept channel.
+    LastValues,
+    /// As `After`, but a loss is followed by the last values. It suits a feed of states, such as prices.
+    AfterOrLastValues(Id),
+}
+
+impl Start {
+    pub(super) fn id(self) -> Option<Id> {
+        match self {
+            Self::After(id) | Self::AfterOrLastValues(id) => Some(id),
+            Self::LastValues => None,
+        }
+    }
+
+    pub(super) fn for_history(self) -> history::Start {
+        history::Start { since: self.id().map(|Id(id)| id), last_values: !matches!(self, Self::After(_)) }
+    }
+}
