@@ -115,6 +115,7 @@ fn an_error_shows_the_value_and_a_right_form() {
         (&["--client-output-buffer-limit", "pubsub 32Mi 8Mi 60"], "32Mi", "512mb"),
         (&["--maxmemory", "1Gi"], "'1Gi'", "512mb"),
         (&["--timeout", "30s"], "'30s'", "no unit, such as 30"),
+        (&["--write-interval", "50ms"], "'50ms'", "with whole milliseconds"),
         (&["--protected-mode", "off"], "'off'", "yes|no"),
         (&["-p", "7000"], "'-p'", "--port 7000"),
         (&["--workers", "1", "-a", "hunter2"], "'-a'", "--port 7000"),

@@ -12,6 +12,7 @@ const VALUE_BYTES_MAX: usize = 128;
 const FORM_HINTS: &[(&[&str], &str)] = &[
     (&["SIZE", "HARD"], "a size such as 512mb (units: k, kb, m, mb, g, gb)"),
     (&["SECONDS"], "whole seconds with no unit, such as 30"),
+    (&["MILLISECONDS"], "whole milliseconds with no unit, such as 50"),
 ];
 
 pub(super) fn unknown_name(word: &[u8]) -> String {
@@ -50,7 +51,8 @@ pub(super) fn bad_value(row: &Row, words: &[Vec<u8>], cause: String) -> String {
     if row.may_hold_secrets() {
         return cause;
     }
-    let hints = FORM_HINTS.iter().filter(|(parts, _)| parts.iter().any(|part| row.form.contains(part)));
+    let hints =
+        FORM_HINTS.iter().filter(|(parts, _)| row.form.split([' ', '|']).any(|word| parts.contains(&word)));
     let hints: Vec<_> = hints.map(|(_, hint)| *hint).collect();
     let with = if hints.is_empty() { "" } else { ", with " };
     let given = if words.is_empty() { String::new() } else { format!("got '{}', and ", quoted(words)) };
@@ -92,6 +94,7 @@ impl Settings {
         // Each with the least value that is believed.
         let sizes = [
             ("maxmemory-clients", cap, 128 * 1024),
+            ("history-max-memory", self.history.max_memory, 10_000),
             ("client-reply-buffer-limit", self.client_reply_buffer_limit, 1000),
             ("client-output-buffer-limit", limits.filter(|&bytes| bytes > 0).min().unwrap_or(0), 1000),
         ];

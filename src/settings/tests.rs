@@ -184,6 +184,7 @@ fn a_near_miss_gets_a_warning_unless_it_has_always_stopped_the_start() {
         ("FANWIRE_UPSTREAM_URL", "FANWIRE_UPSTREAM?"),
         ("FANWIRE_UPSTREAM_URL_FILE", "FANWIRE_UPSTREAM_FILE?"),
         ("FANWIRE_TLS_CERTIFICATE", "FANWIRE_TLS_"),
+        ("FANWIRE_HTTP_HOST", "FANWIRE_HTTP_PORT?"),
         ("FANWIRE_TIMEOUT_FILE", "FANWIRE_TIMEOUT?"),
         ("FANWIRE_REQUIRE_PASS_FILE", "FANWIRE_REQUIREPASS_FILE?"),
     ] {
