@@ -298,7 +298,8 @@ impl<'a> Turn<'a> {
         self.allowance.mark_progress();
         self.session.hold = None;
         self.session.unblock();
-        if self.closed.is_empty() {
+        // A client that has closed itself can wait for nothing, so its reply must not be kept back.
+        if self.closed.is_empty() || self.client().must_stop() {
             return;
         }
         let closed = std::mem::take(&mut self.closed);
