@@ -51,7 +51,7 @@ pub struct Mark {
     pub messages: u32,
 }
 
-/// One link of a [`Feed`](super::feed::Feed), or a loose run. It holds at least one run.
+/// One link of a [`Feed`](super::feed::Feed). It holds at least one run.
 pub struct Chunk {
     pub piece: Piece,
     pub marks: SmallVec<[Mark; 1]>,
@@ -63,10 +63,9 @@ pub struct Chunk {
     pub leavers: Box<[u32]>,
     /// Whether it takes no more runs.
     pub is_sealed: bool,
-    /// The key of its list's audience.
+    /// Its feed: the key of an audience, and a place among the feeds of that.
     pub audience: u32,
-    /// The place of its feed among those of the audience, unless it is a loose run.
-    pub feed: Option<u8>,
+    pub feed: u8,
 }
 
 impl Chunk {

@@ -1,4 +1,10 @@
 //! Queues one run for each of a lane's subscribers in a list.
+//!
+//! | The list | Where the run goes | What each subscriber gets |
+//! |---|---|---|
+//! | Has one subscriber | Into its backlog | A copy |
+//! | Gets a few short runs in a round, and its subscribers keep up | Into the journal | A note |
+//! | Any other | Into the list's feeds | A reader, unless it has one |
 
 use std::cell::OnceCell;
 use std::sync::Arc;
@@ -6,18 +12,19 @@ use std::sync::Arc;
 use super::backlog::Content;
 use super::chunk::{Encoded, FRAME_BYTES_MAX};
 use super::feed::Member;
-use super::lane::Slice;
+use super::journal;
+use super::lane::{Lane, Slice};
 use super::limits::hard_limit_bytes;
+use super::store::Store;
 use super::subscriber::{State, Tally};
 use crate::budget::{Budget, Meter};
 use crate::log::{LARGE_FRAME_BYTES_MIN, LargeFrame};
 use crate::protocol::{Encoding, Id};
-use crate::routing::Subscribers;
+use crate::routing::{ListId, Subscribers};
 use crate::system::clock::Moment;
 
-/// A few small copies cost less than sharing a run through the store.
-const COPIES_MAX: usize = 16;
-const COPIED_BYTES_MAX: usize = 4096;
+/// A longer list always has feeds.
+const JOURNAL_SUBSCRIBERS_MAX: usize = 1024;
 
 /// How far ahead of its turn a subscriber is fetched into the cache.
 const PREFETCHED_SUBSCRIBERS: usize = 8;
@@ -25,7 +32,7 @@ const PREFETCHED_SUBSCRIBERS: usize = 8;
 /// No encoding makes a frame longer than this many times its length in RESP2.
 const GROWTH_MAX: usize = 8;
 
-/// What it costs to queue a run once, to start a reader, and to make a subscriber a member.
+/// What it costs to queue a run once, to start a reader, and to visit a subscriber in a list.
 const APPEND_STEPS: usize = 10;
 const READER_STEPS: usize = 8;
 const MEMBER_STEPS: usize = 4;
@@ -104,53 +111,61 @@ impl Slice<'_> {
     #[inline]
     pub(super) fn fan_out(&mut self, list: &Subscribers, run: &Outgoing<'_>) {
         self.lane.batching.count_messages(run.messages);
+        self.lane.queue.place.sequence = self.lane.store.last_sequence();
         let limit_bytes = hard_limit_bytes(self.environment.settings.output_limits.pubsub);
         if run.messages == 1 && run.resp2.len() > limit_bytes.min(FRAME_BYTES_MAX) / GROWTH_MAX {
             return self.for_each_open(list, |slice, index| slice.offer_huge_message(index, run));
         }
-        let Some(id) = list.id().filter(|_| !self.is_worth_copying(list, run)) else {
-            return self.for_each_open(list, |slice, index| slice.copy(index, run));
-        };
-        let audience = self.lane.store.audience(id);
-        if self.lane.store.needs_feeds(audience) {
-            self.append_to_feeds(audience, list, run);
-        } else {
-            self.share_loose_run(audience, list, run);
+        match list.id() {
+            None => self.for_each_open(list, |slice, index| slice.copy(index, run)),
+            Some(id) if self.suits_journal(id, list, run) => self.add_to_journal(list, run),
+            Some(id) => self.append_to_feeds(id, list, run),
         }
-        self.lane.store.remove_if_unused(audience);
     }
 
-    /// Copies last only until the next write, since one who lags always shares.
+    /// One subscriber that lags can have a copy, but two must share a feed.
     #[inline]
-    fn is_worth_copying(&mut self, list: &Subscribers, run: &Outgoing<'_>) -> bool {
-        let mut is_worth = list.count() <= COPIES_MAX && list.count() * run.resp2.len() <= COPIED_BYTES_MAX;
-        if is_worth && !self.lane.lagging.is_empty() {
-            self.for_each_open(list, |slice, index| is_worth &= !slice.lane.subscribers[index].is_lagging());
+    fn suits_journal(&mut self, id: ListId, list: &Subscribers, run: &Outgoing<'_>) -> bool {
+        let Lane { store: Store { journal, .. }, queue, lagging, .. } = &mut *self.lane;
+        let suits = run.resp2.len() <= journal::RUN_BYTES_MAX
+            && list.count() <= JOURNAL_SUBSCRIBERS_MAX
+            && journal.is_quiet(id, queue.place.sequence, queue.round_start().sequence)
+            && journal.has_room();
+        let mut lagging_in_list = 0;
+        if suits && lagging.len() > 1 {
+            self.for_each_open(list, |slice, index| {
+                lagging_in_list += usize::from(slice.lane.subscribers[index].is_lagging());
+            });
         }
-        is_worth
+        suits && lagging_in_list <= 1
     }
 
-    fn share_loose_run(&mut self, audience: usize, list: &Subscribers, run: &Outgoing<'_>) {
+    fn add_to_journal(&mut self, list: &Subscribers, run: &Outgoing<'_>) {
         let sequence = self.lane.store.next_sequence();
-        // By encoding, the key of the run and its length.
-        let mut chunks = [None; Encoding::ALL.len()];
-        self.for_each_open(list, |Slice { lane, budget, .. }, index| {
+        // By encoding, the run in the journal and its length.
+        let mut added = [None; Encoding::ALL.len()];
+        self.for_each_open(list, |slice, index| {
+            let lane = &mut *slice.lane;
             let subscriber = &mut lane.subscribers[index];
+            if subscriber.is_lagging() {
+                return slice.copy(index, run);
+            }
             let encoding = subscriber.profile.encoding;
-            let (chunk, len) = *chunks[encoding as usize].get_or_insert_with(|| {
-                let encoded = run.encoded(encoding, &lane.meter, budget);
-                (lane.store.add_loose_run(audience, sequence, encoded, run.messages), encoded.len())
+            let (note, len) = *added[encoding as usize].get_or_insert_with(|| {
+                let Encoded::Small(bytes) = run.encoded(encoding, &lane.meter, &mut slice.budget) else {
+                    unreachable!("a large frame is too long for the journal")
+                };
+                (lane.store.journal.add(sequence, bytes, run.messages), bytes.len())
             });
-            budget.charge(READER_STEPS);
-            let allocated = subscriber.backlog.add_reader(lane.store.read_loose_run(chunk, sequence, index));
-            lane.store.recount(0, allocated);
+            subscriber.backlog.add_note(note, &mut lane.store);
             lane.queue.add_messages(index, subscriber, run.published);
             add_to_tally(&mut lane.tallies[index], len, || lane.overgrown.push(index as u32));
         });
     }
 
     /// Only a member that had read all of its feed needs more than an addition to its tally.
-    fn append_to_feeds(&mut self, audience: usize, list: &Subscribers, run: &Outgoing<'_>) {
+    fn append_to_feeds(&mut self, id: ListId, list: &Subscribers, run: &Outgoing<'_>) {
+        let audience = self.lane.store.audience(id);
         if !self.lane.store.is_current(audience, list, self.lane.members_changed) {
             self.update_members(audience, list);
         }
@@ -174,6 +189,7 @@ impl Slice<'_> {
                 subscriber.backlog.add_reader(reader)
             });
         }
+        lane.store.remove_if_unused(audience);
     }
 
     fn update_members(&mut self, audience: usize, list: &Subscribers) {
@@ -187,7 +203,6 @@ impl Slice<'_> {
                 is_lagging: subscriber.is_lagging(),
             });
         });
-        self.budget.charge(members.len() * MEMBER_STEPS);
         self.lane.store.set_members(audience, list, &members);
     }
 
@@ -236,7 +251,7 @@ impl Slice<'_> {
     #[inline]
     fn for_each_open(&mut self, list: &Subscribers, mut visit: impl FnMut(&mut Self, usize)) {
         list.for_each_chunk(self.lane.number, |slots| {
-            self.budget.charge(slots.len());
+            self.budget.charge(slots.len() * MEMBER_STEPS);
             slots
                 .iter()
                 .take(PREFETCHED_SUBSCRIBERS)

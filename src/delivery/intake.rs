@@ -100,7 +100,7 @@ impl Slice<'_> {
             if cursor.read(|entry| self.take_entry(entry)).is_none() {
                 break true;
             }
-            self.lane.queue.position = cursor.position();
+            self.lane.queue.place.log_position = cursor.position();
             entries += 1;
         };
         let age_max = self.lane.queue.len() / ROUND_WRITES_PER_OPEN_WRITE;

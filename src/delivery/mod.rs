@@ -11,6 +11,7 @@ mod fan_out;
 mod feed;
 mod gather;
 mod intake;
+mod journal;
 mod lane;
 mod limits;
 mod mailbox;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
+use super::chunk::Sequence;
 use super::subscriber::{State, Subscriber};
 use crate::system::clock::Moment;
 
@@ -13,11 +14,18 @@ fn port_of(subscriber: &Subscriber) -> usize {
     usize::from(subscriber.profile.encoding.is_http())
 }
 
+/// How far a lane has come.
+#[derive(Clone, Copy, Default)]
+pub struct Place {
+    pub log_position: u64,
+    pub sequence: Sequence,
+}
+
 /// The subscribers that have output. Going through those whose turn has come is a round.
 #[derive(Default)]
 pub struct WriteQueue {
-    /// Each with the lane's position in the log when it joined. One that was closed is skipped.
-    queued: VecDeque<(u32, u64)>,
+    /// Each with where the lane was when it joined. One that was closed is skipped.
+    queued: VecDeque<(u32, Place)>,
     /// Those that are [`State::Held`], by the time of their last write. That, and not the time at
     /// which they are due, so that a new interval applies to them too.
     held: ByPort<BTreeSet<(Moment, u32)>>,
@@ -25,8 +33,7 @@ pub struct WriteQueue {
     intervals: ByPort<Duration>,
     /// The time at the start of the slice.
     now: Moment,
-    /// The lane's position in the log.
-    pub position: u64,
+    pub place: Place,
 }
 
 impl WriteQueue {
@@ -39,7 +46,7 @@ impl WriteQueue {
     #[inline]
     pub fn push(&mut self, index: usize, subscriber: &mut Subscriber) {
         subscriber.state = State::Queued;
-        self.queued.push_back((index as u32, self.position));
+        self.queued.push_back((index as u32, self.place));
     }
 
     /// Notes that a subscriber was given messages.
@@ -106,10 +113,15 @@ impl WriteQueue {
         self.queued.len()
     }
 
-    /// How much of the log the lane has read since the first in the queue joined it.
+    /// Where the lane was when the first in the queue joined it.
+    #[inline]
+    pub fn round_start(&self) -> Place {
+        self.queued.front().map_or(self.place, |(_, place)| *place)
+    }
+
     #[inline]
     pub fn read_ahead_bytes(&self) -> u64 {
-        self.queued.front().map_or(0, |(_, position)| self.position - position)
+        self.place.log_position - self.round_start().log_position
     }
 
     pub fn shrink(&mut self) {

@@ -3,13 +3,7 @@
 //! Each subscriber list has feeds of its own, one for each encoding in use, and a subscriber has
 //! one reader in each feed that holds something for it. So a backlog costs the same however many
 //! messages it holds and however its channels interleave, and it keeps alive no other channel's
-//! bytes.
-//!
-//! Setting up a feed costs more than it saves for a list that gets only a message or two in a round.
-//! So a list's first few runs are loose: each is a chunk that belongs to no feed, with a reader for
-//! each subscriber.
-//!
-//! Only the lane touches its store, so all counts are plain integers.
+//! bytes. Only the lane touches its store, so all counts are plain integers.
 
 use ahash::HashMap;
 use slab::Slab;
@@ -17,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::chunk::{Chunk, END, Encoded, Mark, Reader, Sequence, Span};
 use super::feed::{Boundary, Feed, Member};
+use super::journal::Journal;
 use crate::log::Piece;
 use crate::routing::{ListId, Subscribers};
 use crate::system::prefetch::prefetch_value;
@@ -24,13 +19,9 @@ use crate::system::prefetch::prefetch_value;
 /// Tables with room for this many entries are part of a lane's fixed cost, and are kept for reuse.
 const SPARE_ENTRIES: usize = 256;
 
-/// A list gets feeds when this many of its loose runs are waiting.
-const LOOSE_RUNS_MAX: u32 = 3;
-
-/// What the store knows of one list. It exists while the list has a chunk.
+/// The feeds of one list. It exists while any of them has a chunk.
 struct Audience {
     id: ListId,
-    loose_runs: u32,
     /// The version of the list from which the feeds have their members, and when they got them.
     list: Option<Subscribers>,
     updated: Sequence,
@@ -54,6 +45,7 @@ pub enum Reading {
 
 #[derive(Default)]
 pub struct Store {
+    pub journal: Journal,
     audiences: Slab<Audience>,
     audience_keys: HashMap<ListId, u32>,
     chunks: Slab<Chunk>,
@@ -78,6 +70,7 @@ impl Store {
     pub fn held_bytes(&self) -> usize {
         let table = |capacity: usize, entry_bytes| capacity.saturating_sub(SPARE_ENTRIES) * entry_bytes;
         self.allocated_bytes
+            + self.journal.held_bytes()
             + table(self.chunks.capacity(), size_of::<Chunk>())
             + table(self.audiences.capacity(), size_of::<Audience>() + 2 * size_of::<(ListId, u32)>())
     }
@@ -92,53 +85,9 @@ impl Store {
     #[inline]
     pub fn audience(&mut self, id: ListId) -> usize {
         let key = self.audience_keys.entry(id).or_insert_with(|| {
-            self.audiences.insert(Audience {
-                id,
-                loose_runs: 0,
-                list: None,
-                updated: 0,
-                feeds: SmallVec::new(),
-            }) as u32
+            self.audiences.insert(Audience { id, list: None, updated: 0, feeds: SmallVec::new() }) as u32
         });
         *key as usize
-    }
-
-    #[inline]
-    pub fn needs_feeds(&self, key: usize) -> bool {
-        let audience = &self.audiences[key];
-        audience.loose_runs >= LOOSE_RUNS_MAX || audience.feeds.iter().any(|feed| feed.len > 0)
-    }
-
-    /// Adds a loose run, and returns its key. At least one [`Store::read_loose_run`] must follow.
-    #[inline]
-    pub fn add_loose_run(
-        &mut self,
-        key: usize,
-        sequence: Sequence,
-        run: Encoded<'_>,
-        messages: usize,
-    ) -> u32 {
-        let end = u32::try_from(run.len()).expect("longer frames are not queued");
-        let chunk = Chunk {
-            piece: run.to_piece(),
-            marks: SmallVec::from_buf([Mark { sequence, end, messages: messages as u32 }]),
-            readers: 0,
-            next: None,
-            leavers: Box::default(),
-            is_sealed: true,
-            audience: key as u32,
-            feed: None,
-        };
-        self.audiences[key].loose_runs += 1;
-        self.allocated_bytes += chunk.held_bytes();
-        self.chunks.insert(chunk) as u32
-    }
-
-    /// Makes a reader that the caller must put in the subscriber's backlog.
-    #[inline]
-    pub fn read_loose_run(&mut self, chunk: u32, sequence: Sequence, subscriber: usize) -> Reader {
-        self.chunks[chunk as usize].readers += 1;
-        Reader { sequence, chunk, mark: 0, offset: 0, subscriber: subscriber as u32 }
     }
 
     /// Whether the feeds have their members from `list`, and got them after `changed`.
@@ -241,7 +190,7 @@ impl Store {
             leavers: Box::default(),
             is_sealed: false,
             audience: key as u32,
-            feed: Some(feed_index as u8),
+            feed: feed_index as u8,
         };
         self.allocated_bytes += chunk.held_bytes();
         self.chunks.insert(chunk);
@@ -300,8 +249,8 @@ impl Store {
     fn pass_chunk(&mut self, reader: &Reader) -> Option<u32> {
         let chunk = &mut self.chunks[reader.chunk as usize];
         let next = chunk.next_for(reader.subscriber);
-        if let Some(feed) = chunk.feed.filter(|_| next.is_none() && !chunk.is_last_for(reader.subscriber)) {
-            let feed = &mut self.audiences[chunk.audience as usize].feeds[usize::from(feed)];
+        if next.is_none() && !chunk.is_last_for(reader.subscriber) {
+            let feed = &mut self.audiences[chunk.audience as usize].feeds[chunk.feed as usize];
             debug_assert!(feed.caught_up.len() < feed.members.len() && feed.last == Some(reader.chunk));
             feed.caught_up.push(reader.subscriber);
         }
@@ -315,21 +264,15 @@ impl Store {
     fn remove_chunk(&mut self, key: u32) {
         let chunk = self.chunks.remove(key as usize);
         self.allocated_bytes -= chunk.held_bytes();
-        let audience = &mut self.audiences[chunk.audience as usize];
-        match chunk.feed.map(|feed| &mut audience.feeds[usize::from(feed)]) {
-            Some(feed) => {
-                feed.len -= chunk.len();
-                feed.last.take_if(|last| *last == key);
-            }
-            None => audience.loose_runs -= 1,
-        }
+        let feed = &mut self.audiences[chunk.audience as usize].feeds[chunk.feed as usize];
+        feed.len -= chunk.len();
+        feed.last.take_if(|last| *last == key);
         self.remove_if_unused(chunk.audience as usize);
     }
 
     #[inline]
     pub fn remove_if_unused(&mut self, key: usize) {
-        let audience = &self.audiences[key];
-        if audience.loose_runs > 0 || audience.feeds.iter().any(|feed| feed.len > 0) {
+        if self.audiences[key].feeds.iter().any(|feed| feed.len > 0) {
             return;
         }
         let audience = self.audiences.remove(key);
@@ -337,7 +280,7 @@ impl Store {
         self.allocated_bytes -= audience.held_bytes();
         if self.audiences.is_empty() && self.chunks.capacity().max(self.audiences.capacity()) > SPARE_ENTRIES
         {
-            assert!(self.chunks.is_empty(), "each chunk belongs to an audience");
+            assert!(self.chunks.is_empty(), "each chunk belongs to a feed");
             self.chunks = Slab::new();
             self.audiences = Slab::new();
             self.audience_keys = HashMap::default();

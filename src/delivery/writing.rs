@@ -118,10 +118,17 @@ impl Slice<'_> {
         };
         let len = &mut lane.tallies[index].bytes;
         let mut outcome = Outcome::NotReady;
-        backlog.send((*len, bound), &mut lane.store, &mut lane.scratch, &mut self.budget, |parts| {
-            outcome = write_to(&**sink, waker, parts);
-            outcome.sent()
-        });
+        backlog.send(
+            (*len, bound),
+            &mut lane.store,
+            &mut lane.scratch,
+            &lane.meter,
+            &mut self.budget,
+            |parts| {
+                outcome = write_to(&**sink, waker, parts);
+                outcome.sent()
+            },
+        );
         *len -= outcome.sent();
         debug_assert_eq!(*len == 0, backlog.is_empty());
         outcome
@@ -193,7 +200,9 @@ impl Slice<'_> {
 
     pub(super) fn start_lagging(&mut self, index: usize) {
         if !self.lane.subscribers[index].is_lagging() {
-            let waker = (self.lane.new_waker)(index);
+            let lane = &mut *self.lane;
+            lane.subscribers[index].backlog.leave_journal(&mut lane.store, &lane.meter, &mut self.budget);
+            let waker = (lane.new_waker)(index);
             let lag = Lag { waker, above_soft_limit_since: None, replays: VecDeque::new() };
             self.set_standing(index, Standing::Lagging(Box::new(lag)));
         }

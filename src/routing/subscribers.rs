@@ -82,6 +82,12 @@ impl ListId {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }
+
+    /// Lists that are made one after another have consecutive numbers.
+    #[inline]
+    pub fn number(self) -> u64 {
+        self.0
+    }
 }
 
 /// A B-tree of slots. Nodes go away when they are empty and are never merged: slots are reused, so

@@ -51,6 +51,7 @@ impl Backlog {
         store: &mut Store,
         budget: &mut Budget,
     ) -> usize {
+        assert!(self.notes.is_empty(), "only a subscriber that lags has messages dropped");
         self.change(store, |backlog, store| {
             Pass { backlog, store, budget, encoding, len, kept: Vec::new(), gap: 0, dropped: 0 }.run(target)
         })

@@ -1,4 +1,5 @@
-//! What one subscriber has yet to be sent: its readers in the lane's store, and items of its own.
+//! What one subscriber has yet to be sent: its readers of feeds, its notes of runs in the journal,
+//! and items of its own.
 //!
 //! Runs and items go out in the order of their sequence numbers. Only what a drop leaves behind
 //! shares a number with something else, and an item then goes before a reader's run.
@@ -7,12 +8,14 @@ mod dropping;
 mod sending;
 
 use std::collections::{BinaryHeap, VecDeque};
+use std::sync::Arc;
 
 pub use sending::Scratch;
 
 use super::chunk::{END, Encoded, Mark, Reader, Sequence, Span};
+use super::journal::Note;
 use super::store::Store;
-use crate::budget::Budget;
+use crate::budget::{Budget, Meter};
 use crate::log::{Piece, RUN_BYTES_MAX};
 use crate::protocol::Encoding;
 
@@ -20,10 +23,14 @@ use crate::protocol::Encoding;
 const SPAN_STEPS: usize = 8;
 const READER_STEPS: usize = 40;
 
+const NOTES_MIN: usize = 16;
+
 /// Its length is not here but in its [`Tally`](super::subscriber::Tally).
 #[derive(Default)]
 pub struct Backlog {
     readers: BinaryHeap<Reader>,
+    /// In order. A subscriber that lags has none.
+    notes: Vec<Note>,
     items: VecDeque<Item>,
     /// The memory that the items own.
     item_bytes: usize,
@@ -82,13 +89,14 @@ impl Item {
 impl Backlog {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.readers.is_empty() && self.items.is_empty()
+        self.readers.is_empty() && self.notes.is_empty() && self.items.is_empty()
     }
 
     /// The memory that it has allocated. An empty backlog has none.
     #[inline]
     fn held_bytes(&self) -> usize {
         self.readers.capacity() * size_of::<Reader>()
+            + self.notes.capacity() * size_of::<Note>()
             + self.items.capacity() * size_of::<Item>()
             + self.item_bytes
     }
@@ -101,6 +109,7 @@ impl Backlog {
         if self.is_empty() {
             debug_assert_eq!(self.item_bytes, 0);
             self.readers = BinaryHeap::new();
+            self.notes = Vec::new();
             self.items = VecDeque::new();
         }
         store.recount(before, self.held_bytes());
@@ -116,33 +125,78 @@ impl Backlog {
         (self.readers.capacity() - before) * size_of::<Reader>()
     }
 
+    #[inline]
+    pub fn add_note(&mut self, note: Note, store: &mut Store) {
+        if self.notes.len() == self.notes.capacity() {
+            self.change(store, |backlog, _| {
+                backlog.notes.reserve(NOTES_MIN);
+                backlog.notes.push(note);
+            });
+        } else {
+            self.notes.push(note);
+        }
+        store.journal.retain(note);
+    }
+
+    /// Makes items of the notes, so that the backlog can wait for long without keeping the journal.
+    pub fn leave_journal(&mut self, store: &mut Store, meter: &Arc<Meter>, budget: &mut Budget) {
+        self.change(store, |backlog, store| backlog.replace_notes(store, meter, budget));
+    }
+
+    fn replace_notes(&mut self, store: &mut Store, meter: &Arc<Meter>, budget: &mut Budget) {
+        let notes = std::mem::take(&mut self.notes);
+        if notes.is_empty() {
+            return;
+        }
+        budget.charge((notes.len() + self.items.len()) * READER_STEPS);
+        self.items.reserve_exact(notes.len());
+        for &note in &notes {
+            let Mark { sequence, messages, .. } = store.journal.span(note).marks[0];
+            let piece = store.journal.copy_out(note, meter);
+            self.push_item(Item::new(sequence, Content::Messages, piece, messages as usize));
+        }
+        store.journal.release(&notes);
+        self.items.make_contiguous().sort_by_key(|item| item.mark.sequence);
+    }
+
     /// Adds messages or replies that are for this subscriber alone.
     #[inline]
     pub fn push(&mut self, content: Content, bytes: Encoded<'_>, messages: usize, store: &mut Store) {
         let sequence = store.next_sequence();
+        if let Encoded::Small(bytes) = bytes
+            && self.extend_last(sequence, content, bytes, messages, store)
+        {
+            return;
+        }
         self.change(store, |backlog, _| {
-            if !matches!(bytes, Encoded::Small(bytes) if backlog.extend_last(sequence, content, bytes, messages)) {
-                backlog.push_item(Item::new(sequence, content, bytes.to_piece(), messages));
-            }
+            backlog.push_item(Item::new(sequence, content, bytes.to_piece(), messages))
         });
     }
 
     /// Adds `bytes` to the last item, if that is of the same kind and nothing lies between them.
     #[inline]
-    fn extend_last(&mut self, sequence: Sequence, content: Content, bytes: &[u8], messages: usize) -> bool {
+    fn extend_last(
+        &mut self,
+        sequence: Sequence,
+        content: Content,
+        bytes: &[u8],
+        messages: usize,
+        store: &mut Store,
+    ) -> bool {
         let Some(Item { piece: Piece::Owned(last), mark, content: last_content, .. }) = self.items.back_mut()
         else {
             return false;
         };
-        let is_adjacent = self.readers.is_empty() || mark.sequence + 1 == sequence;
+        let is_adjacent = self.readers.is_empty() && self.notes.is_empty() || mark.sequence + 1 == sequence;
         let len = last.len() + bytes.len();
         if *last_content != content || !is_adjacent || mark.sequence < self.settled || len > RUN_BYTES_MAX {
             return false;
         }
         if len > last.capacity() {
-            self.item_bytes -= last.capacity();
+            let before = last.capacity();
             last.reserve_exact((2 * len).min(RUN_BYTES_MAX) - last.len());
-            self.item_bytes += last.capacity();
+            self.item_bytes += last.capacity() - before;
+            store.recount(before, last.capacity());
         }
         last.extend_from_slice(bytes);
         *mark = Mark { sequence, end: len as u32, messages: mark.messages + messages as u32 };
@@ -192,10 +246,17 @@ impl Backlog {
         self.change(store, |backlog, store| {
             let chunks: usize = backlog.readers.iter().map(|reader| store.spans(reader, END).count()).sum();
             budget.charge((chunks + backlog.items.len()) * SPAN_STEPS);
-            backlog.readers.drain().for_each(|mut reader| _ = store.advance(&mut reader, usize::MAX));
-            backlog.items.clear();
-            backlog.item_bytes = 0;
+            backlog.release_all(store);
         });
+    }
+
+    #[inline]
+    fn release_all(&mut self, store: &mut Store) {
+        self.readers.drain().for_each(|mut reader| _ = store.advance(&mut reader, usize::MAX));
+        store.journal.release(&self.notes);
+        self.notes.clear();
+        self.items.clear();
+        self.item_bytes = 0;
     }
 
     #[inline]

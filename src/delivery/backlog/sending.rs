@@ -1,9 +1,10 @@
 //! Offers the start of a backlog to a sink, and forgets what the sink took.
 
 use std::io::IoSlice;
+use std::sync::Arc;
 
 use super::{Backlog, Content, Item, READER_STEPS, find_bound};
-use crate::budget::Budget;
+use crate::budget::{Budget, Meter};
 use crate::delivery::chunk::{END, Reader, Sequence, Span};
 use crate::delivery::gather::{Gather, WRITE_BYTES_MAX};
 use crate::delivery::merge::{Merger, Ties};
@@ -31,6 +32,7 @@ struct Offer {
 #[derive(Clone, Copy)]
 enum Source {
     Items,
+    Notes,
     Reader(usize),
 }
 
@@ -43,26 +45,33 @@ impl Backlog {
         (len, bound): (usize, Sequence),
         store: &mut Store,
         scratch: &mut Scratch,
+        meter: &Arc<Meter>,
         budget: &mut Budget,
         write: impl FnOnce(&[IoSlice<'_>]) -> usize,
     ) {
         self.change(store, |backlog, store| {
+            // Notes are sent all at once or not at all.
+            if len > WRITE_BYTES_MAX || backlog.readers.len() > WRITE_READERS_MAX {
+                backlog.replace_notes(store, meter, budget);
+            }
             let mut offer = backlog.take_offer(len, bound, store);
-            budget.charge(offer.readers.len() * READER_STEPS);
+            budget.charge(offer.readers.len() * READER_STEPS + backlog.notes.len());
             let mut gather = Gather::new(&mut scratch.buffer);
             backlog.for_each_piece(&offer, store, &mut scratch.merger, |_, piece| gather.push(piece));
             let sent = write(&gather.finish());
-            if sent == len {
-                offer.readers.drain(..).for_each(|mut reader| _ = store.advance(&mut reader, usize::MAX));
-                backlog.items.clear();
-                backlog.item_bytes = 0;
-            } else if sent > 0 {
+            if sent < len {
+                backlog.replace_notes(store, meter, budget);
+            }
+            if sent < len && sent > 0 {
                 backlog.remove_sent(&mut offer, sent, store, &mut scratch.merger);
             }
             if backlog.readers.is_empty() {
                 backlog.readers = offer.readers.into();
             } else {
                 backlog.readers.extend(offer.readers);
+            }
+            if sent == len {
+                backlog.release_all(store);
             }
         });
     }
@@ -97,12 +106,17 @@ impl Backlog {
         mut visit: impl FnMut(Source, &'a [u8]),
     ) {
         match &readers[..] {
-            [] => self.items_before(bound).for_each(|item| visit(Source::Items, item.span().unsent())),
-            [only] if self.first_own() == END => {
+            [] if self.items.is_empty() => {
+                store.journal.spans(&self.notes).for_each(|span| visit(Source::Notes, span.unsent()));
+            }
+            [] if self.notes.is_empty() => {
+                self.items_before(bound).for_each(|item| visit(Source::Items, item.span().unsent()))
+            }
+            [only] if self.items.is_empty() && self.notes.is_empty() => {
                 store.spans(only, bound).for_each(|span| visit(Source::Reader(0), span.unsent()));
             }
             _ => {
-                let expected = readers.len() + 32;
+                let expected = 4 * readers.len() + self.notes.len();
                 let (mut spans, mut sources) = (Vec::with_capacity(expected), Vec::with_capacity(expected));
                 let mut add = |source: Source, span: Span<'a>| {
                     prefetch_value(span.unsent());
@@ -117,6 +131,7 @@ impl Backlog {
                         ties = Ties::Possible;
                     }
                 }
+                self.notes.iter().for_each(|&note| add(Source::Notes, store.journal.span(note)));
                 for (at, reader) in readers.iter().enumerate() {
                     store.spans(reader, bound).for_each(|span| add(Source::Reader(at), span));
                 }
@@ -133,6 +148,7 @@ impl Backlog {
             sent -= len;
             match source {
                 Source::Items => from_items += len,
+                Source::Notes => unreachable!("they have become items"),
                 Source::Reader(at) => from_readers[at] += len,
             }
         });

@@ -1,5 +1,7 @@
 //! What stuck subscribers cost, in bytes on the meter and in slices of work.
 
+use std::time::Duration;
+
 use fastrand::Rng;
 
 use super::harness::{Harness, UNLIMITED};
@@ -45,7 +47,6 @@ fn a_backlog_that_interleaves_with_another_channel_is_held_once() {
     let mut harness = unmodelled(1, 2);
     (0..300).for_each(|_| _ = harness.attach(0, [0]));
     (0..2).for_each(|_| _ = harness.attach(UNLIMITED, [1]));
-    harness.pad(1, 20);
     let waiting = repeat(&mut harness, 10_000, |harness| {
         harness.publish(1, 64);
         harness.publish(0, 64)
@@ -58,12 +59,41 @@ fn a_sparse_backlog_keeps_no_other_messages_alive() {
     let mut harness = unmodelled(1, 2);
     (0..50).for_each(|_| _ = harness.attach(0, [0]));
     (0..2).for_each(|_| _ = harness.attach(UNLIMITED, [1]));
-    harness.pad(1, 20);
     let waiting = repeat(&mut harness, 300, |harness| {
         (0..30).for_each(|_| _ = harness.publish(1, 1000));
         harness.publish(0, 1000)
     });
     assert_held_once(harness, waiting);
+}
+
+#[test]
+fn subscribers_that_get_stuck_among_quiet_channels_keep_only_their_own_messages() {
+    let mut harness = unmodelled(1, 200);
+    (0..2).for_each(|_| _ = harness.attach(UNLIMITED, 0..200));
+    (0..5).for_each(|_| _ = harness.attach(0, (0..200).step_by(20)));
+    (0..200).for_each(|channel| _ = harness.publish(channel, 1500));
+    let waiting = 10 * 1500;
+    harness.run();
+    assert_held_once(harness, waiting);
+}
+
+#[test]
+fn a_burst_that_finds_subscribers_stuck_is_held_once_with_or_without_an_interval() {
+    for interval in [Duration::ZERO, Duration::from_secs(1)] {
+        let mut harness = unmodelled(1, 2);
+        harness.settings.write_interval = interval;
+        (0..40).for_each(|_| _ = harness.attach(10_000, 0..2));
+        harness.publish(0, 0);
+        harness.run();
+        harness.peers.iter().for_each(|peer| peer.sink.set_room(0));
+        let waiting = (0..2000).map(|number| harness.publish(number % 2, 64)).sum();
+        for _ in 0..2 {
+            harness.run();
+            harness.pass_time(interval);
+        }
+        assert_eq!(harness.lagging(), 40);
+        assert_held_once(harness, waiting);
+    }
 }
 
 #[test]
@@ -93,7 +123,7 @@ fn a_backlog_is_held_once_while_others_come_and_go() {
 #[test]
 fn a_stuck_subscriber_that_comes_and_goes_keeps_only_its_own_messages() {
     let mut harness = unmodelled(1, 1);
-    harness.pad(0, 20);
+    harness.pad(0, 2000);
     harness.attach(UNLIMITED, [0]);
     let stuck = harness.attach(0, []);
     let waiting = repeat(&mut harness, 300, |harness| {

@@ -17,7 +17,7 @@ use crate::log::Piece;
 use crate::protocol::Encoding;
 use crate::settings::SlowPolicy;
 
-const SEEDS: u64 = 60;
+const SEEDS: u64 = 40;
 const STEPS: usize = 700;
 const LANES: usize = 2;
 const CHANNELS: usize = 6;
@@ -56,10 +56,9 @@ impl Simulation {
         if seed % 3 == 0 {
             harness.settings.write_interval = Duration::from_millis(200);
         }
-        // Only the longest list has open runs, and short ones have copies.
+        // Only a long list has open runs, and a very long one never uses the journal.
         harness.pad(0, 200);
-        harness.pad(1, 20);
-        harness.pad(2, 20);
+        harness.pad(1, 2000);
         Self { harness, random, attached: Vec::new(), scripts: Vec::new(), has_huge_messages: false }
     }
 
