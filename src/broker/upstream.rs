@@ -3,6 +3,7 @@
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use ahash::HashSet;
 use bytes::Bytes;
@@ -28,6 +29,9 @@ const BATCH_BYTES_MAX: usize = 1 << 30;
 
 /// The error code of a request that failed for want of a working upstream, and may succeed later.
 pub const DOWN: &str = "UPSTREAMDOWN";
+
+/// A command that comes just after the start waits this long for the first link rather than fail.
+pub const FIRST_LINK_WAIT: Duration = Duration::from_secs(1);
 
 pub type Pending<T> = Pin<Box<dyn Future<Output = T> + Send>>;
 

@@ -207,6 +207,7 @@ fn history(hub: &Hub, fields: &mut Fields) {
     fields.add("history_channels", report.usage.channels);
     fields.add("history_messages", report.usage.messages);
     fields.add("history_bytes", report.usage.bytes);
+    fields.add("history_last_gap", report.last_gap.unwrap_or_default());
     fields.add("history_replays", report.replays);
     fields.add("history_losses", report.losses);
 }

@@ -1,6 +1,7 @@
 //! What a relay's link does to the history.
 
 use super::chunk::millis;
+use super::recorder::Recorder;
 use super::timeline::{Flow, Numbering, Timeline};
 use super::transfer::{Import, Malformed};
 use super::{History, Moment};
@@ -18,6 +19,18 @@ impl History {
             recorder.waiters.note_link_change();
         })
         .await;
+    }
+
+    /// Takes the word of an upstream whose own link is down, so that readers hear of its gap before that ends.
+    pub fn learn_gap(&self, gap: Id) {
+        self.with_recorder(|Recorder { store, waiters, .. }| {
+            let timeline = &mut store.timeline;
+            let follows = timeline.numbering == Numbering::Upstream && timeline.position.epoch == gap.epoch;
+            if follows && timeline.flow == Flow::Broken && gap.number > timeline.gap {
+                timeline.gap = gap.number;
+                waiters.note_link_change();
+            }
+        });
     }
 
     /// Prepares for a link whose messages this node numbers itself. Returns the position to resume at.

@@ -58,10 +58,9 @@ use crate::system::clock::Moment;
 /// About 0.15 ms.
 const HOLD_STEPS: u64 = 50_000;
 
-/// Each call of [`History::tidy`] looks at this many channels for old messages, a few at a time. Reads
+/// Each call of [`History::tidy`] looks for old messages for this many holds, in about 16,000 channels. Reads
 /// never see such messages, so this only decides how soon their memory is freed.
-const EXPIRED_CHANNELS_PER_HOLD: usize = 256;
-const EXPIRY_HOLDS_MAX: usize = 64;
+const EXPIRY_HOLDS_MAX: usize = 32;
 
 /// How much one hold frees, after the cap has been lowered.
 const EVICTED_BYTES_PER_HOLD: usize = 128 * 1024;
@@ -82,6 +81,8 @@ pub struct History {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Report {
     pub usage: Usage,
+    /// The id that the latest gap used up, if there was one.
+    pub last_gap: Option<Id>,
     pub replays: u64,
     pub losses: u64,
 }
@@ -190,8 +191,9 @@ impl History {
         }
         for _ in 0..EXPIRY_HOLDS_MAX {
             let now = millis(Moment::now());
-            let expire =
-                |recorder: &mut Recorder| recorder.store.expire(previous, EXPIRED_CHANNELS_PER_HOLD, now);
+            let expire = |recorder: &mut Recorder| {
+                recorder.store.expire(previous, now, &mut Budget::steps(HOLD_STEPS))
+            };
             previous = Some(self.with_recorder(expire)?);
             tokio::task::yield_now().await;
         }
@@ -246,10 +248,18 @@ impl History {
     }
 
     pub fn report(&self) -> Report {
+        let report = |Recorder { store, .. }: &mut Recorder| {
+            let Timeline { position, gap, .. } = store.timeline;
+            Report {
+                usage: store.usage(),
+                last_gap: (gap > 0).then_some(Id { number: gap, ..position }),
+                replays: self.replays.load(Relaxed),
+                losses: self.losses.load(Relaxed),
+            }
+        };
         // A report is worth one short wait for the recorder, and no more.
-        let current = self.if_current(&mut Budget::steps(8 * HOLD_STEPS), |recorder| recorder.store.usage());
-        let usage = current.unwrap_or_else(|Exhausted| self.with_recorder(|recorder| recorder.store.usage()));
-        Report { usage, replays: self.replays.load(Relaxed), losses: self.losses.load(Relaxed) }
+        self.if_current(&mut Budget::steps(HOLD_STEPS), report)
+            .unwrap_or_else(|Exhausted| self.with_recorder(report))
     }
 
     /// Writes the history file, if there is one. The log must be sealed. It blocks the thread.

@@ -9,7 +9,7 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use super::chunk::{Millis, Slice};
 use super::rules::RuleIndex;
-use super::store::Store;
+use super::store::{Store, lookup_steps};
 use super::timeline::Standing;
 use crate::budget::{Budget, Exhausted};
 use crate::protocol::Id;
@@ -18,9 +18,6 @@ use crate::routing::{Kind, Name, glob};
 /// How far a replay reads ahead of its socket. Most replays are shorter, and so are taken whole at their join.
 const ITEMS_AHEAD_MAX: usize = 128;
 const BYTES_AHEAD_MAX: usize = 1024 * 1024;
-
-/// Looking up one channel, which is seldom in the cache.
-pub const LOOKUP_STEPS: usize = 100;
 
 /// The most that matching one name may take. A name that needs more counts as a loss.
 const MATCH_STEPS_MAX: u64 = 50_000;
@@ -137,10 +134,10 @@ impl Replay {
             && bytes < BYTES_AHEAD_MAX
             && !budget.is_spent()
         {
-            budget.charge(LOOKUP_STEPS);
             if self.searched < self.subscriptions.len() {
                 self.search(store, now, budget);
             } else if let Some(Reverse(next)) = self.queue.pop() {
+                budget.charge(lookup_steps(&next.channel));
                 bytes += self.take(next, store, now);
             } else {
                 self.goal = Goal::Nothing;
@@ -171,10 +168,12 @@ impl Replay {
     /// Looks at one channel, or finishes one subscription.
     fn search(&mut self, store: &mut Store, now: Millis, budget: &mut Budget) {
         let (subscription, (kind, name)) = (self.searched, self.subscriptions[self.searched].clone());
+        budget.charge(lookup_steps(&name));
         let prefix = glob::literal_prefix(&name);
         if kind == Kind::Pattern
             && let Some(channel) = store.next_name(prefix, self.tried.as_deref())
         {
+            budget.charge(lookup_steps(&channel));
             self.tried = Some(channel.clone());
             match with_ceiling(budget, |budget| glob::matches_after(prefix.len(), &name, &channel, budget)) {
                 Ok(true) => self.consider(subscription, channel, store, now),

@@ -13,7 +13,7 @@ use super::channel::{Channel, NewEntry, Totals};
 use super::chunk::{EntryWriter, Millis, allocated};
 use super::rules::{RuleIndex, Rules};
 use super::timeline::Timeline;
-use crate::budget::Meter;
+use crate::budget::{Budget, Meter};
 use crate::routing::Name;
 
 /// Set in the rank of a channel that has only its newest message, so that it goes after all others.
@@ -195,10 +195,11 @@ impl Store {
             .cloned()
     }
 
-    /// Frees what is too old in up to `count` channels after `previous`. Returns where to go on.
-    pub fn expire(&mut self, mut previous: Option<Name>, count: usize, now: Millis) -> Option<Name> {
-        for _ in 0..count {
+    /// Frees what is too old in the channels after `previous`, until the budget is spent. Returns where to go on.
+    pub fn expire(&mut self, mut previous: Option<Name>, now: Millis, budget: &mut Budget) -> Option<Name> {
+        while !budget.is_spent() {
             let name = self.next_name(b"", previous.as_deref())?;
+            budget.charge(lookup_steps(&name));
             self.channel(&name, now);
             previous = Some(name);
         }
@@ -246,6 +247,11 @@ impl Store {
             self.table_capacity = self.channels.capacity();
         }
     }
+}
+
+/// Finding one channel, which is seldom in the cache.
+pub fn lookup_steps(name: &[u8]) -> usize {
+    100 + 2 * Budget::steps_for_bytes(name.len())
 }
 
 /// What a channel takes beside its chunks and its place in the hash table.

@@ -227,7 +227,7 @@ fn reads_and_replays_give_every_message_or_a_loss_exactly_when_one_is_gone() {
     assert!(store.meter().used_bytes() > 0, "what only readers hold counts as theirs");
     drop(held);
     assert_eq!(store.meter().used_bytes(), 0);
-    store.expire(None, usize::MAX, model.now);
+    store.expire(None, model.now, &mut { Budget::UNLIMITED });
     assert_eq!(
         store.usage().messages,
         CHANNELS.iter().map(|channel| model.kept(channel).len()).sum::<usize>()
@@ -400,7 +400,7 @@ fn damaged_records_are_refused_or_harmless() {
         let (mut changed, mut node) = (whole.clone(), store(&rules, Numbering::Upstream, usize::MAX));
         changed[at] ^= 1 << random.u8(..8);
         refused += usize::from(Import::default().apply(&changed, &mut node, 0).is_err());
-        node.expire(None, usize::MAX, 0);
+        node.expire(None, 0, &mut { Budget::UNLIMITED });
     }
     assert!(refused > 100, "{refused}");
 }

@@ -65,8 +65,10 @@ impl Timeline {
         let is_same_epoch = id.epoch == self.position.epoch;
         if self.flow == Flow::Unknown {
             Standing::Ahead
+        } else if is_same_epoch && id.number < self.gap {
+            Standing::Lost
         } else if is_same_epoch && id.number <= self.position.number {
-            if id.number < self.gap { Standing::Lost } else { Standing::Valid }
+            Standing::Valid
         } else if follows && (is_same_epoch || self.flow == Flow::Broken) {
             Standing::Ahead
         } else {

@@ -5,9 +5,8 @@ use std::collections::VecDeque;
 use bytes::{Buf, BufMut, TryGetError};
 
 use super::chunk::{Millis, Slice};
-use super::replay::LOOKUP_STEPS;
 use super::rules::RuleIndex;
-use super::store::Store;
+use super::store::{Store, lookup_steps};
 use super::timeline::{Flow, Numbering, Timeline};
 use crate::budget::Budget;
 use crate::protocol::Id;
@@ -66,6 +65,8 @@ impl Export {
     /// The export ends at the store's position now.
     pub fn begin(&mut self, store: &Store) {
         let Timeline { position, gap, .. } = store.timeline;
+        // A node may have heard of a gap that lies further ahead.
+        let gap = gap.min(position.number + 1);
         let is_known = self.since.epoch == position.epoch && self.since.number <= position.number;
         self.head = Head { position, after: if is_known { self.since.number } else { 0 }, gap };
         self.generation = store.generation();
@@ -84,7 +85,7 @@ impl Export {
         // With no end record, the receiver never takes what it got for a whole history.
         self.is_gathered |= store.generation() != self.generation;
         while !self.is_gathered && self.records.len() < RECORDS_AHEAD_MAX && !budget.is_spent() {
-            budget.charge(LOOKUP_STEPS);
+            budget.charge(lookup_steps(self.previous.as_deref().unwrap_or_default()));
             if let Some((name, sent)) = self.current.take() {
                 self.gather_channel(name, sent, store, now);
             } else if let Some(name) = store.next_name(b"", self.previous.as_deref()) {

@@ -2,18 +2,15 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use tokio::sync::{RwLock, watch};
 
 use super::handle::{LinkHandle, down};
-use crate::broker::upstream::{Forwarded, Hold, LinkStatus, Pending, Refusal, Upstream};
+use crate::broker::upstream::{FIRST_LINK_WAIT, Forwarded, Hold, LinkStatus, Pending, Refusal, Upstream};
 use crate::broker::{Hub, Rejection};
 use crate::routing::{Kind, Name};
-
-/// A command that comes just after the start waits this long for the first link rather than fail.
-const FIRST_LINK_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Node {
     /// Weak, because the hub owns this.

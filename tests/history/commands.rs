@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 
 use crate::reading::{after, assert_error, entries, field, position, xread};
-use crate::support::{Client, Server, encode, eventually};
+use crate::support::{Authority, Client, Server, encode, eventually};
 
 #[test]
 fn an_answered_publish_can_be_read_with_or_without_subscribers() {
@@ -180,6 +180,27 @@ fn slow_readers_share_their_replies_and_get_them_whole_and_in_order() {
         assert!(reader.read() == expected);
         reader.expect("after");
     }
+}
+
+#[test]
+fn long_replies_come_whole_over_tls_and_to_a_client_that_has_closed_its_half() {
+    let authority = Authority::generate();
+    let server = Server::with(&["--history", "*", "100", "0", "--tls-auth-clients", "no"]);
+    let server = server.tls(&authority.issue("localhost")).start();
+    let mut client = server.client();
+    (0..100).for_each(|number| _ = client.publish("a", format!("{number:020000}")));
+    let expected = client.call("XRANGE a - +");
+    assert!(
+        Client::narrow(server.tls_address()).into_tls(&authority.client_config(None)).call("XRANGE a - +")
+            == expected
+    );
+
+    let mut leaving = Client::narrow(server.address());
+    leaving.send("XRANGE a - + ; XRANGE a - + ; PING");
+    leaving.socket().shutdown(std::net::Shutdown::Write).unwrap();
+    assert!(leaving.read() == expected && leaving.read() == expected);
+    leaving.expect("PONG");
+    leaving.expect_closed();
 }
 
 #[test]

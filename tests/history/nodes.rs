@@ -213,6 +213,28 @@ fn a_node_fetches_what_it_missed_and_starts_again_with_a_root_that_crashed() {
     reader.check("XLEN a", "0");
 }
 
+#[test]
+fn a_gap_above_the_root_is_told_down_a_tree_while_it_lasts() {
+    let source = Server::start(&[]);
+    let root = node(&url(source.address()), &[]);
+    let middle = node(&url(root.address()), &[]);
+    let leaf = node(&url(middle.address()), &[]);
+    let mut reader = leaf.client();
+    reader.send("XREAD BLOCK 0 STREAMS a $");
+    wait_for_blocked(&leaf, 1);
+    drop(source);
+    assert_eq!(payloads(&reader.read()), "LOST");
+    assert_error(&reader.call("XINFO STREAM a"), "UPSTREAMDOWN");
+}
+
+#[test]
+fn a_rule_that_the_upstream_forbids_keeps_the_link_down_and_is_logged() {
+    let upstream = Server::start(&["--user", "default on nopass +@all resetchannels &a*"]);
+    let node = launch(&url(upstream.address()), &[]);
+    assert!(node.wait_for_log("cannot subscribe to the history rule").contains("*b"));
+    assert_error(&node.client().call("XLEN a"), "UPSTREAMDOWN");
+}
+
 /// What the threads of the test below share.
 struct Fleet {
     nodes: RwLock<Vec<SocketAddr>>,

@@ -7,12 +7,14 @@ mod reply;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use self::arguments::{RangeArguments, full_count};
 use self::reply::EntriesReply;
 use super::Action::Guarded;
 use super::{Command, Error, Reply};
 use crate::access::Categories as In;
+use crate::broker::upstream::{DOWN, FIRST_LINK_WAIT};
 use crate::budget::Exhausted;
 use crate::history::{Direction, History, RuleIndex, Slice, Summary};
 use crate::protocol::Id;
@@ -27,7 +29,7 @@ const CHANNEL_STEPS: usize = 300;
 /// Finding one entry, to copy it alone.
 const ENTRY_STEPS: usize = 4;
 
-const LINK_IS_DOWN: &str = "UPSTREAMDOWN this node has no link to its upstream: try again later";
+const FIRST_LINK_POLL: Duration = Duration::from_millis(10);
 
 pub const XREAD: Command = Command::new(
     "xread",
@@ -87,6 +89,14 @@ fn paid<T>(turn: &Turn<'_>, outcome: Result<T, Exhausted>) -> Result<T, Error> {
     outcome.map_err(|Exhausted| turn.allowance.exhausted().into())
 }
 
+fn link_is_down(turn: &mut Turn<'_>) -> Error {
+    if turn.is_in_exec() || turn.hub.lifecycle().uptime() >= FIRST_LINK_WAIT {
+        return format!("{DOWN} this node has no link to its upstream: try again later").into();
+    }
+    turn.then(|_, _| Box::pin(tokio::time::sleep(FIRST_LINK_POLL)));
+    Error::AfterWait
+}
+
 fn range(turn: &mut Turn<'_>, args: &[&[u8]], direction: Direction) -> Reply {
     let RangeArguments { ids, count_max } = RangeArguments::parse(args, direction)?;
     let (history, _) = keeper(turn, args[1])?;
@@ -96,7 +106,7 @@ fn range(turn: &mut Turn<'_>, args: &[&[u8]], direction: Direction) -> Reply {
     }
     turn.spend(CHANNEL_STEPS)?;
     let slices = history.range(args[1], ids, count_max, direction, &mut turn.allowance.budget);
-    let slices = paid(turn, slices)?.ok_or(LINK_IS_DOWN)?;
+    let slices = paid(turn, slices)?.ok_or_else(|| link_is_down(turn))?;
     if direction == Direction::Forward {
         let mut reply = EntriesReply::prepare(turn, &slices, 0)?;
         reply.entries(turn.replies(), slices);
@@ -115,7 +125,7 @@ fn summary(turn: &mut Turn<'_>, channel: &[u8], listed_max: u64) -> Result<Summa
     let (history, rule) = keeper(turn, channel)?;
     turn.spend(CHANNEL_STEPS)?;
     let summary = history.summary(channel, rule, listed_max, &mut turn.allowance.budget);
-    Ok(paid(turn, summary)?.ok_or(LINK_IS_DOWN)?)
+    paid(turn, summary)?.ok_or_else(|| link_is_down(turn))
 }
 
 fn length(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
@@ -128,7 +138,7 @@ fn describe(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
     let listed_max = full_count(args)?;
     let Summary { position, count, added, dropped, listed, oldest, newest } =
         summary(turn, args[2], listed_max.unwrap_or(0))?;
-    let position = position.ok_or(LINK_IS_DOWN)?;
+    let position = position.ok_or_else(|| link_is_down(turn))?;
     let id = |number| if number == 0 { Id::default() } else { Id { number, ..position } }.to_string();
     let mut reply = EntriesReply::prepare(turn, listed.iter().chain(&oldest).chain(&newest), 0)?;
     let replies = turn.replies();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::arguments::{ReadArguments, read_from};
 use super::reply::EntriesReply;
-use super::{CHANNEL_STEPS, LINK_IS_DOWN, keeper, paid};
+use super::{CHANNEL_STEPS, keeper, link_is_down, paid};
 use crate::commands::{Error, Reply};
 use crate::history::{Found, History, Patience, Read, ReadFrom, Reader, Slice, Wanted};
 use crate::protocol::Protocol;
@@ -14,6 +14,7 @@ use crate::session::Turn;
 
 /// A read looks at all its channels at one instant, which keeps other readers waiting for a few milliseconds.
 const CHANNELS_MAX: usize = 10_000;
+const NAME_BYTES_MAX: usize = 4 * 1024 * 1024;
 
 /// What a reply has for each channel beside its name and entries.
 const HEADER_BYTES_MAX: usize = 48;
@@ -38,8 +39,10 @@ pub fn xread(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
 
 fn new_reader(turn: &mut Turn<'_>, args: &[&[u8]]) -> Result<Reader, Error> {
     let ReadArguments { count_max, patience, channels, ids } = ReadArguments::parse(args)?;
-    if channels.len() > CHANNELS_MAX {
-        return Err(format!("ERR one XREAD can read at most {CHANNELS_MAX} channels").into());
+    let name_bytes: usize = channels.iter().skip(1).map(|channel| channel.len()).sum();
+    if channels.len() > CHANNELS_MAX || name_bytes > NAME_BYTES_MAX {
+        let limits = format!("{CHANNELS_MAX} channels, with {NAME_BYTES_MAX} bytes of names");
+        return Err(format!("ERR one XREAD can read at most {limits}").into());
     }
     turn.reserve(channels.iter().map(|channel| Reader::bytes_for(channel)).sum())?;
     let mut wanted = Vec::with_capacity(channels.len());
@@ -68,7 +71,7 @@ fn try_read(turn: &mut Turn<'_>, reader: &mut Reader) -> Reply {
                 "TRYAGAIN this node has not reached that id yet, and cannot wait in a transaction";
             return Err(if turn.is_in_exec() { may_catch_up.into() } else { lost(history, &wanted[at]) });
         }
-        Some(Found::Undecided(_) | Found::LinkDown) => return Err(LINK_IS_DOWN.into()),
+        Some(Found::Undecided(_) | Found::LinkDown) => return Err(link_is_down(turn)),
         Some(Found::Lost(at)) => return Err(lost(history, &wanted[at])),
     }
     Ok(())

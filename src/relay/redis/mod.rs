@@ -102,6 +102,9 @@ impl RedisConnector {
         if facts.run_id.as_deref() == Some(hub.lifecycle().run_id()) {
             return Err(ConnectError::OwnUpstream);
         }
+        if let (Some(history), Some(gap)) = (hub.history(), facts.last_gap) {
+            history.learn_gap(gap);
+        }
         self.judge(&facts, accept)?;
         let fingerprint = Fingerprint::take(&mut subscriptions, &facts).await?;
         let endpoint = Endpoint { dialer: self.dialer.clone(), address, target };

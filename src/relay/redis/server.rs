@@ -1,6 +1,7 @@
 //! What a server is, and the checks by which a link notices that this has changed. An ACL may forbid any question.
 
 use super::resp::{Reply, call, call_all};
+use crate::protocol::Id;
 use crate::relay::wire::Wire;
 
 pub const LEFT_CLUSTER: &str = "the server is no longer part of a cluster";
@@ -10,6 +11,8 @@ pub struct ServerFacts {
     pub run_id: Option<String>,
     /// The number of the connection that asked.
     pub client_id: Option<i64>,
+    /// The id that the latest gap in its history used up.
+    pub last_gap: Option<Id>,
     pub mode: Mode,
     pub role: Role,
     /// To make with each heartbeat. Never empty.
@@ -69,6 +72,7 @@ impl ServerFacts {
         let mut facts = Self {
             run_id: run_id(&info).map(str::to_owned),
             client_id: hello.member("id").and_then(Reply::integer),
+            last_gap: info.field("history_last_gap").and_then(|id| Id::parse(id.as_bytes())),
             mode: Mode::Standalone,
             role: Role::Unknown,
             checks: Vec::new(),
