@@ -26,7 +26,12 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let [choice, input @ ..] = data else { return };
     let whole = parse_in_reads(input, input.len());
     assert_eq!(parse_in_reads(input, usize::from(*choice) + 1), whole);
-    assert!(whole.0.iter().all(|incoming| !matches!(incoming, Incoming::Text(text) if text.len() > MESSAGE_BYTES_MAX)));
+    assert!(
+        whole
+            .0
+            .iter()
+            .all(|incoming| !matches!(incoming, Incoming::Text(text) if text.len() > MESSAGE_BYTES_MAX))
+    );
     if let Ok(text) = str::from_utf8(input) {
         let reference = Command::parse(text).reference;
         assert!(reference.len() <= 256 && !reference.contains(['\r', '\n']));
