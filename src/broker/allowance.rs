@@ -48,6 +48,8 @@ pub struct Allowance {
     pub budget: Budget,
     /// The place among the turns of this pace. A quick one needs none.
     pub(super) share: Option<Permit>,
+    /// It needs no such place.
+    pub(super) is_the_servers_own: bool,
     /// The control plane, from the wait for it until a change takes it.
     pub(super) control: Option<Permit>,
     /// It has waited for room in the log, and may append one entry without asking.
@@ -59,6 +61,8 @@ pub struct Allowance {
     /// Set while work runs that cannot be started again, as the commands of an `EXEC`.
     is_final: bool,
     reserved_bytes: usize,
+    /// Up to this, a reservation is granted whatever the meter says by then.
+    assured_bytes: usize,
     reservation: Option<Charge>,
     /// Those that have new entries, and are told when the turn ends.
     pub(super) lanes: LaneSet,
@@ -71,6 +75,7 @@ impl Default for Allowance {
             pace: Pace::Quick,
             budget: Budget::steps(Pace::Quick.steps() as u64),
             share: None,
+            is_the_servers_own: false,
             control: None,
             has_room: false,
             has_waited_for_memory: false,
@@ -78,6 +83,7 @@ impl Default for Allowance {
             has_progressed: false,
             is_final: false,
             reserved_bytes: 0,
+            assured_bytes: 0,
             reservation: None,
             lanes: LaneSet::default(),
         }
@@ -157,13 +163,12 @@ impl Allowance {
     /// The caller has seen that the pace is likely to do, so the budget may go on to the ceiling.
     pub fn begin_final(&mut self) {
         self.is_final = true;
-        if self.pace != Pace::Costly {
-            self.budget.set_limit(CONTROL_STEPS_MAX as u64);
-        }
+        self.budget.raise_limit(CONTROL_STEPS_MAX as u64);
     }
 
     pub fn end_final(&mut self) {
         self.is_final = false;
+        self.assured_bytes = 0;
         self.budget.lower_limit(self.pace.steps() as u64);
     }
 
@@ -176,12 +181,24 @@ impl Allowance {
     #[inline]
     pub fn reserve(&mut self, meter: &Arc<Meter>, bytes: usize) -> Result<(), Stop> {
         let total = self.reserved_bytes.saturating_add(bytes);
-        if total > UNCHARGED_BYTES_MAX
-            && self.reservation.get_or_insert_with(|| meter.charge_for_work()).try_set(total).is_err()
-        {
-            return Err(self.out_of_memory());
+        if total > UNCHARGED_BYTES_MAX {
+            let reservation = self.reservation.get_or_insert_with(|| meter.charge_for_work());
+            if total <= self.assured_bytes {
+                reservation.set(total);
+            } else if reservation.try_set(total).is_err() {
+                return Err(self.out_of_memory());
+            }
         }
         self.reserved_bytes = total;
+        Ok(())
+    }
+
+    /// Makes sure now that `bytes` more can be reserved later, by work that must not fail halfway.
+    pub fn assure(&mut self, meter: &Arc<Meter>, bytes: usize) -> Result<(), Stop> {
+        let before = self.reserved_bytes;
+        self.reserve(meter, bytes)?;
+        self.assured_bytes = self.reserved_bytes;
+        self.release_memory_above(before);
         Ok(())
     }
 

@@ -1,11 +1,13 @@
 //! Turns messages into an entry, by one snapshot of the routes.
 
+use std::cell::RefCell;
+
 use smallvec::SmallVec;
 
-use super::{Allowance, Hub, Rejection, Stop};
+use super::{Allowance, CONTROL_STEPS_MAX, Hub, Rejection, Stop};
 use crate::budget::{Budget, Exhausted};
 use crate::history::{RuleIndex, Rules};
-use crate::log::{ENCODED_BYTES_MAX, Entry, Snapshot};
+use crate::log::{ENCODED_BYTES_MAX, Entry, Run, Snapshot, UNENCODED_BYTES};
 use crate::protocol::frame::{Frame, Via};
 use crate::routing::{Kind, Routes, Slot, Subscribers, WARMED_LOOKUPS};
 use crate::stats::{Published, Stats};
@@ -14,8 +16,11 @@ use crate::system::clock::Moment;
 /// Parsing a message, looking its channel up, and answering it.
 const MESSAGE_STEPS: usize = 40;
 
-/// No less than an entry holds for one list of one message, beside the frame's own bytes.
-const RUN_BYTES: usize = 256;
+/// Adding a message to the entry for one list, beside copying it.
+const LIST_STEPS: usize = 8;
+
+/// About what a frame holds beside its names and its payload.
+const FRAME_HEAD_BYTES: usize = 48;
 
 /// No less than an entry holds for a kept message, beside its channel and payload.
 const KEPT_BYTES: usize = 64;
@@ -158,14 +163,35 @@ pub(super) fn find_lists<'r, M: Routable>(
     messages[at].find_lists(routes, budget, lists)
 }
 
-/// No less than an entry grows by for one message. Past a point, frames are left unencoded and
+/// About what an entry grows by for one message. Past a point, long frames are left unencoded and
 /// share their parts, so a message that matches very many patterns is not counted for each.
 #[inline]
 fn growth_bytes(message: &impl Routable, lists: &Lists<'_>) -> usize {
-    let frame_bytes = message.channel().len() + message.payload().len();
+    let frame_bytes = FRAME_HEAD_BYTES + message.channel().len() + message.payload().len();
     let pattern_bytes = |via: &Via<'_>| if let Via::Pattern(pattern) = via { pattern.len() } else { 0 };
-    let own_bytes: usize = lists.iter().map(|(via, _)| RUN_BYTES + pattern_bytes(via)).sum();
-    own_bytes + frame_bytes.saturating_mul(lists.len()).min(ENCODED_BYTES_MAX + 2 * frame_bytes)
+    let run_bytes: usize = lists.iter().map(|(via, _)| size_of::<Run>() + pattern_bytes(via)).sum();
+    let bytes_max = ENCODED_BYTES_MAX + 2 * frame_bytes + lists.len() * UNENCODED_BYTES;
+    run_bytes + frame_bytes.saturating_mul(lists.len()).min(bytes_max)
+}
+
+/// Finds the lists of `messages[at]` as [`find_lists`] does, and pays for adding it to an entry.
+/// Returns the rule that keeps it, and by how much the entry will grow.
+#[inline]
+fn plan<'r, M: Routable>(
+    messages: &'r [M],
+    at: usize,
+    routes: &'r Routes,
+    rules: Option<&Rules>,
+    budget: &mut Budget,
+    lists: &mut Lists<'r>,
+) -> Result<(Option<RuleIndex>, usize), Exhausted> {
+    find_lists(messages, at, routes, budget, lists)?;
+    let message = &messages[at];
+    let rule = rules.map_or(Ok(None), |rules| message.rule(rules, budget))?;
+    let kept_bytes = rule.map_or(0, |_| KEPT_BYTES + message.channel().len() + message.payload().len());
+    let growth = growth_bytes(message, lists) + kept_bytes;
+    budget.spend(lists.len() * LIST_STEPS + Budget::steps_for_bytes(growth))?;
+    Ok((rule, growth))
 }
 
 /// One try at turning messages into an entry.
@@ -203,21 +229,15 @@ impl Routing<'_> {
                 routes.warm(channels.filter(|channel| channel.len() <= WARMED_NAME_BYTES_MAX));
             }
             let may_end_here = self.batch == Batch::Divisible && at > 0;
-            let mut found = find_lists(messages, at, routes, &mut allowance.budget, &mut lists);
-            let (mut growth, mut rule) = (growth_bytes(message, &lists), None);
-            if let Some(rules) = rules {
-                found =
-                    found.and_then(|()| message.rule(rules, &mut allowance.budget)).map(|kept| rule = kept);
-                growth += rule.map_or(0, |_| KEPT_BYTES + message.channel().len() + message.payload().len());
-            }
+            let (rule, growth) = match plan(messages, at, routes, rules, &mut allowance.budget, &mut lists) {
+                Ok(planned) => planned,
+                Err(Exhausted) if may_end_here => break,
+                Err(Exhausted) => return Err(allowance.exhausted()),
+            };
             if may_end_here && entry.bytes() + growth > BATCH_BYTES_MAX {
                 break;
             }
-            let paid = match found.and_then(|()| allowance.budget.spend_bytes(growth)) {
-                Ok(()) => allowance.reserve(&self.hub.meter, growth),
-                Err(Exhausted) => Err(allowance.exhausted()),
-            };
-            match paid {
+            match allowance.reserve(&self.hub.meter, growth) {
                 Ok(()) => {}
                 Err(_) if may_end_here => break,
                 Err(stop) => return Err(stop),
@@ -249,31 +269,57 @@ impl Routing<'_> {
     }
 }
 
-/// Whether an entry that was routed by `old` is just as right under `new`. It matches no pattern
-/// again, so it is far cheaper than routing a costly batch.
-pub(super) fn has_same_lists(messages: &[impl Routable], old: &Snapshot, new: &Snapshot) -> bool {
-    let is_same = |kind, channel| match (old.routes.get(kind, channel), new.routes.get(kind, channel)) {
-        (Some(old), Some(new)) => old.is_same(new),
-        (old, new) => old.is_none() && new.is_none(),
-    };
-    !new.is_sealed
-        && old.routes.patterns.is_same(&new.routes.patterns)
-        && messages
-            .chunk_by(|earlier, message| {
-                message.has_lists_of(earlier) || message.channel() == earlier.channel()
-            })
-            .all(|run| is_same(Kind::Channel, run[0].channel()) && is_same(Kind::Shard, run[0].channel()))
+/// Tells whether an entry that was routed by one snapshot is just as right under a later one. That
+/// matches no pattern again, so it is far cheaper than routing a costly batch anew.
+pub(super) struct ListComparison<'a> {
+    /// Those of the batch, with no two neighbours the same.
+    channels: Vec<(Kind, &'a [u8])>,
+    /// The steps of one comparison.
+    steps: usize,
+    /// Bounds the comparisons, since changes may come faster than they are compared.
+    budget: RefCell<Budget>,
 }
 
-/// Pays for routing `messages`, and does nothing else. It shows whether the turn's pace will do.
-pub(super) fn rehearse(
-    messages: &[Message<'_>],
-    routes: &Routes,
-    budget: &mut Budget,
-) -> Result<(), Exhausted> {
-    let mut lists = Lists::new();
-    (0..messages.len()).try_for_each(|at| {
-        find_lists(messages, at, routes, budget, &mut lists)?;
-        budget.spend_bytes(growth_bytes(&messages[at], &lists))
-    })
+impl<'a> ListComparison<'a> {
+    pub fn new<M: Routable>(messages: &'a [M]) -> Self {
+        let is_same = |earlier: &M, later: &M| {
+            later.has_lists_of(earlier)
+                || (later.kind(), later.channel()) == (earlier.kind(), earlier.channel())
+        };
+        let channels: Vec<_> =
+            messages.chunk_by(is_same).map(|run| (run[0].kind(), run[0].channel())).collect();
+        let steps = channels
+            .iter()
+            .map(|(_, channel)| MESSAGE_STEPS + Budget::steps_for_bytes(2 * channel.len()))
+            .sum();
+        Self { channels, steps, budget: RefCell::new(Budget::steps(CONTROL_STEPS_MAX as u64)) }
+    }
+
+    pub fn finds_same_lists(&self, old: &Snapshot, new: &Snapshot) -> bool {
+        let is_same = |&(kind, channel): &(Kind, &[u8])| match (
+            old.routes.get(kind, channel),
+            new.routes.get(kind, channel),
+        ) {
+            (Some(old), Some(new)) => old.is_same(new),
+            (old, new) => old.is_none() && new.is_none(),
+        };
+        !new.is_sealed
+            && old.routes.patterns.is_same(&new.routes.patterns)
+            && self.budget.borrow_mut().spend(self.steps).is_ok()
+            && self.channels.iter().all(is_same)
+    }
+}
+
+impl Hub {
+    /// Pays for publishing `messages` without doing it. Returns the bytes that their entry would take.
+    pub fn rehearse_publish(
+        &self,
+        messages: &[Message<'_>],
+        budget: &mut Budget,
+    ) -> Result<usize, Exhausted> {
+        let routes = self.data.routes();
+        let rules = self.history().map(|history| history.rules());
+        let mut lists = Lists::new();
+        (0..messages.len()).map(|at| Ok(plan(messages, at, &routes, rules, budget, &mut lists)?.1)).sum()
+    }
 }

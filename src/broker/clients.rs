@@ -21,7 +21,7 @@ const CLIENTS_PER_LOCK: usize = 1024;
 pub struct Clients {
     table: Mutex<Table>,
     emptied: Notify,
-    detached: Notify,
+    departed: Notify,
     close_log: Throttle,
     pub handshake_log: Throttle,
     config: Arc<ConfigStore>,
@@ -67,7 +67,7 @@ impl Clients {
         Self {
             table: Mutex::default(),
             emptied: Notify::new(),
-            detached: Notify::new(),
+            departed: Notify::new(),
             close_log: Throttle::default(),
             handshake_log: Throttle::default(),
             config,
@@ -113,6 +113,7 @@ impl Clients {
 
     /// Removes a connection that has departed. `reason` counts unless it was closed for another.
     pub fn forget(&self, client: &Client, reason: CloseReason) {
+        self.mark_departed(client);
         let Closure { reason, held_bytes } = client.closure().unwrap_or(Closure { reason, held_bytes: 0 });
         self.stats.local().connections_closed[reason as usize].add(1);
         match reason {
@@ -200,22 +201,22 @@ impl Clients {
         self.for_each(|client| client.wake());
     }
 
-    pub(super) fn mark_detached(&self, client: &Client) {
-        client.mark_detached();
+    pub(super) fn mark_departed(&self, client: &Client) {
+        client.mark_departed();
         if client.must_stop() {
-            self.detached.notify_waiters();
+            self.departed.notify_waiters();
         }
     }
 
-    /// Resolves once no publish counts any of these clients, which have been closed.
+    /// Resolves once these clients, which have been closed, can do nothing more, and no publish counts them.
     pub async fn wait_until_gone(&self, closed: Vec<Arc<Client>>) {
         for client in closed {
             loop {
-                let detached = self.detached.notified();
-                if !client.is_in_routes() {
+                let departed = self.departed.notified();
+                if client.has_departed() {
                     break;
                 }
-                detached.await;
+                departed.await;
             }
         }
     }

@@ -13,7 +13,7 @@ use super::{
 use crate::budget::Budget;
 use crate::client::{Gauge, Subscriptions};
 use crate::delivery::LOST_CHANNEL;
-use crate::log::{Attachment, Entry, Instruction, Snapshot};
+use crate::log::{Attachment, Entry, Instruction, Snapshot, Writer};
 use crate::routing::{Kind, Name, Remaining, Routes, Slot, Subscribers, WARMED_LOOKUPS};
 use crate::sync::{Arrival, Line, Permit};
 use crate::system::clock::Moment;
@@ -97,7 +97,7 @@ impl Hub {
     /// A quick turn adds little to the log, so only a longer one needs room there.
     pub fn begin_change(&self, allowance: &mut Allowance) -> Result<Change<'_>, Lack> {
         if allowance.pace != Pace::Quick {
-            self.check_room(allowance)?;
+            self.check_room(Writer::Change, allowance)?;
         }
         let permit = self.control.take(allowance)?;
         let state = self.control.state.try_lock().expect("only the holder of the permit locks the state");

@@ -8,7 +8,7 @@ use super::lifecycle::Lifecycle;
 use super::{Allowance, Output};
 use crate::budget::Meter;
 use crate::delivery::{Environment, Lanes};
-use crate::log::{Cursor, Entry, Log};
+use crate::log::{Cursor, Entry, Log, Writer};
 use crate::routing::{LaneSet, Routes};
 use crate::stats::Stats;
 use crate::system::clock::Moment;
@@ -68,7 +68,7 @@ impl DataPlane {
     pub async fn wait_for_room(&self) {
         if !self.has_room() {
             self.stats.local().publisher_pauses.add(1);
-            self.log.wait_for_room().await;
+            drop(self.log.wait_for_room(Writer::Publisher).await);
         }
     }
 

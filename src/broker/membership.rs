@@ -214,7 +214,7 @@ impl Hub {
     /// replies after every message. It must not be cancelled.
     pub async fn depart(&self, output: &mut Output) {
         output.set_waiting_bytes(0);
-        let Some(slot) = output.client.slot() else { return };
+        let Some(slot) = output.client.slot() else { return self.clients.mark_departed(&output.client) };
         let leaving = self.work(|allowance| {
             allowance.leave_quick_pace_for(Change::steps_for(output.client.subscription_count(), 0))?;
             let mut change = self.begin_change(allowance)?;
@@ -229,7 +229,7 @@ impl Hub {
             Ok(outcome?)
         });
         leaving.await.expect("leaving is never refused");
-        self.clients.mark_detached(&output.client);
+        self.clients.mark_departed(&output.client);
         self.wait_for_release(Arc::clone(&output.client)).await;
     }
 

@@ -1,13 +1,14 @@
 //! Why a piece of work did not happen.
 
 use super::upstream::Refusal;
+use crate::log::Writer;
 
 /// What a turn has run out of. The work goes on in a later turn, which is given more of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lack {
     Budget,
     /// Room in the log.
-    Room,
+    Room(Writer),
     ControlPlane,
     Memory,
     /// The client's user has changed since the request was checked.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::batch::{self, Routable, Routing};
+use super::batch::{self, ListComparison, Routable, Routing};
 use super::{Allowance, Batch, CONTROL_STEPS_MAX, Counts, Hub, Lack, Message, Output, Pace, Rejection, Stop};
 use crate::budget::Budget;
 use crate::log::{Entry, Snapshot};
@@ -58,12 +58,6 @@ impl Hub {
         Ok(counts)
     }
 
-    /// Pays for publishing `messages` without doing it, to find the pace that they need.
-    pub fn rehearse_publish(&self, messages: &[Message<'_>], allowance: &mut Allowance) -> Result<(), Stop> {
-        batch::rehearse(messages, &self.data.routes(), &mut allowance.budget)
-            .map_err(|_| allowance.exhausted())
-    }
-
     /// The one loop by which every message enters the log, but for those of a mixed `EXEC`.
     #[inline]
     pub(super) fn append_messages<M: Routable>(
@@ -89,7 +83,7 @@ impl Hub {
             let control =
                 (allowance.conflicts >= CONFLICTS_MAX).then(|| self.control.take(allowance)).transpose()?;
             let spent_before = allowance.budget.spent();
-            let mut snapshot = self.data.log.snapshot();
+            let snapshot = self.data.log.snapshot();
             let mut entry = Entry::new(now);
             let routing = Routing { hub: self, snapshot: &snapshot, batch, own_slot };
             let counts = match routing.route(messages, &mut entry, allowance) {
@@ -105,13 +99,11 @@ impl Hub {
             if allowance.pace == Pace::Quick && !entry.is_empty() {
                 self.check_room_for_messages(allowance)?;
             }
-            if allowance.pace == Pace::Costly {
-                let latest = self.data.log.snapshot();
-                if !Arc::ptr_eq(&snapshot, &latest) && batch::has_same_lists(messages, &snapshot, &latest) {
-                    snapshot = latest;
-                }
-            }
-            let is_appended = self.try_append(snapshot, entry, &counts, &mut publisher, allowance);
+            let comparison = (allowance.pace == Pace::Costly).then(|| ListComparison::new(messages));
+            let is_as_good =
+                |old: &_, new: &_| comparison.as_ref().is_some_and(|lists| lists.finds_same_lists(old, new));
+            let is_appended =
+                self.try_append(snapshot, entry, is_as_good, &counts, &mut publisher, allowance);
             allowance.release_memory_above(reserved_before);
             let counters = self.stats.local();
             if is_appended {
@@ -140,6 +132,7 @@ impl Hub {
         &self,
         snapshot: Arc<Snapshot>,
         mut entry: Entry,
+        is_as_good: impl Fn(&Snapshot, &Snapshot) -> bool,
         counts: &[usize],
         publisher: &mut Option<Publisher<'_>>,
         allowance: &mut Allowance,
@@ -159,7 +152,7 @@ impl Hub {
         }
         self.data.charge_if_large(&mut entry);
         let bytes = entry.bytes();
-        let lanes = self.data.log.append_under(snapshot, entry);
+        let lanes = self.data.log.append_under(snapshot, entry, is_as_good);
         match (publisher, lanes) {
             (Some(Publisher { output, .. }), None) => output.replies.bytes.truncate(unanswered),
             (Some(Publisher { output, .. }), Some(_)) => {

@@ -43,15 +43,13 @@ impl Hub {
     /// Tells every reader of the log that the ids go on from `position`. After the seal it does nothing,
     /// since the history file would not know of it.
     pub fn resume_history(&self, position: Id) {
-        loop {
-            let (snapshot, mut entry) = (self.data.log.snapshot(), Entry::new(Moment::now()));
-            if snapshot.is_sealed {
-                return;
-            }
-            entry.kept.resume_at(position);
-            if let Some(lanes) = self.data.log.append_under(snapshot, entry) {
-                return self.data.deliver(lanes);
-            }
+        let (snapshot, mut entry) = (self.data.log.snapshot(), Entry::new(Moment::now()));
+        if snapshot.is_sealed {
+            return;
+        }
+        entry.kept.resume_at(position);
+        if let Some(lanes) = self.data.log.append_under(snapshot, entry, |_, later| !later.is_sealed) {
+            self.data.deliver(lanes);
         }
     }
 

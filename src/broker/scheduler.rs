@@ -1,7 +1,8 @@
 //! Runs turns, and between them waits for what they lacked.
 //!
 //! The waits come in one order: memory, a share of the threads, room in the log, the control plane.
-//! Nobody waits for an earlier one while holding a later one. The lanes, which make room, wait for
+//! Nobody waits for an earlier one while holding a later one, and only a costly turn keeps its share
+//! while it waits for room. The lanes, which make room, wait for
 //! none, and departures, which give memory back, never wait for memory.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -10,6 +11,7 @@ use std::time::Duration;
 use super::off_worker::off_worker;
 use super::{Allowance, CONTROL_STEPS_MAX, Hub, Lack, Pace, Rejection, Stop};
 use crate::budget::Budget;
+use crate::log::Writer;
 use crate::sync::{Arrival, Line};
 use crate::system::clock::Moment;
 
@@ -71,7 +73,11 @@ impl Hub {
             self.wait_for_memory().await;
             allowance.has_waited_for_memory = true;
         }
-        if pace != Pace::Quick && (pace != allowance.pace || has_progressed || allowance.share.is_none()) {
+        if pace == Pace::Busy && matches!(lack, Lack::Room(_)) {
+            // The line for room may be long, and it lets one turn through at a time just as a share does.
+            allowance.share = None;
+            allowance.pace = pace;
+        } else if pace != Pace::Quick && (pace != allowance.pace || has_progressed || lack == Lack::Memory) {
             let arrival = if pace == allowance.pace { Arrival::Returning } else { Arrival::New };
             self.wait_for_share(allowance, pace, arrival).await;
         } else if has_progressed || lack == Lack::CurrentUser {
@@ -80,9 +86,14 @@ impl Hub {
         allowance.budget = Budget::steps(pace.steps() as u64);
         match lack {
             Lack::Budget | Lack::Memory | Lack::CurrentUser => {}
-            Lack::Room => {
+            Lack::Room(writer) => {
                 self.stats.local().publisher_pauses.add(1);
-                self.data.log.wait_for_room().await;
+                let _first_in_line = self.data.log.wait_for_room(writer).await;
+                if pace == Pace::Busy {
+                    self.stats.local().busy_turns.add(1);
+                    // For the same reason as after the wait for a share.
+                    tokio::task::yield_now().await;
+                }
                 allowance.has_room = true;
             }
             Lack::ControlPlane => {
@@ -97,7 +108,9 @@ impl Hub {
         allowance.share = None;
         allowance.has_room = false;
         let line = if pace == Pace::Costly { &self.scheduler.costly } else { &self.scheduler.busy };
-        allowance.share = Some(line.enter(arrival).await);
+        if !allowance.is_the_servers_own {
+            allowance.share = Some(line.enter(arrival).await);
+        }
         allowance.pace = pace;
         let counters = self.stats.local();
         if pace == Pace::Costly { &counters.costly_turns } else { &counters.busy_turns }.add(1);
@@ -118,11 +131,29 @@ impl Hub {
     ///
     /// A task that stops polling this keeps its place in a line, and holds up those behind it. So
     /// run it on the broker's own runtime.
-    pub async fn work<T>(
+    pub fn work<T>(
         &self,
+        turn: impl FnMut(&mut Allowance) -> Result<T, Stop>,
+    ) -> impl Future<Output = Result<T, Rejection>> {
+        self.take_turns(Allowance::default(), turn)
+    }
+
+    /// As [`Hub::work`], for the few tasks that all clients depend on, such as the upstream's link. They
+    /// take turns like any other, but do not queue behind clients for a share of the threads.
+    pub fn work_for_all<T>(
+        &self,
+        turn: impl FnMut(&mut Allowance) -> Result<T, Stop>,
+    ) -> impl Future<Output = Result<T, Rejection>> {
+        let mut allowance = Allowance::default();
+        allowance.is_the_servers_own = true;
+        self.take_turns(allowance, turn)
+    }
+
+    async fn take_turns<T>(
+        &self,
+        mut allowance: Allowance,
         mut turn: impl FnMut(&mut Allowance) -> Result<T, Stop>,
     ) -> Result<T, Rejection> {
-        let mut allowance = Allowance::default();
         loop {
             match self.run_turn(&mut allowance, &mut turn) {
                 Ok(outcome) => return Ok(outcome),
@@ -140,12 +171,12 @@ impl Hub {
         if self.evictor.is_active() && self.meter.is_over_ceiling() && !allowance.has_waited_for_memory {
             return Err(Lack::Memory);
         }
-        self.check_room(allowance)
+        self.check_room(Writer::Publisher, allowance)
     }
 
     /// Whether the turn may add an entry of any size to the log.
     #[inline]
-    pub(super) fn check_room(&self, allowance: &Allowance) -> Result<(), Lack> {
-        if allowance.has_room || self.data.log.admits_newcomer() { Ok(()) } else { Err(Lack::Room) }
+    pub(super) fn check_room(&self, writer: Writer, allowance: &Allowance) -> Result<(), Lack> {
+        if allowance.has_room || self.data.log.admits_newcomer() { Ok(()) } else { Err(Lack::Room(writer)) }
     }
 }

@@ -253,7 +253,7 @@ impl Hub {
     /// an error, after which the link must end so that the history has no hole.
     pub async fn deliver_relayed(&self, mut messages: &[Relayed<'_>]) -> Result<(), Rejection> {
         while !messages.is_empty() {
-            let appending = self.work(|allowance| {
+            let appending = self.work_for_all(|allowance| {
                 let now = Moment::now();
                 while !messages.is_empty() {
                     let counts = self.append_messages(messages, Batch::Divisible, now, None, allowance)?;
@@ -318,7 +318,7 @@ impl Hub {
 
     /// `is_chosen` looks at `names` names in all. Resolves once those that it picks have left the routes.
     async fn close_for_gap(&self, names: usize, is_chosen: impl Fn(&Client) -> bool) {
-        let closing = self.work(|allowance| {
+        let closing = self.work_for_all(|allowance| {
             allowance.expect((4 * self.clients.count() + names) * CLIENT_STEPS)?;
             let mut chosen = self.clients.all();
             chosen.retain(|client| is_chosen(client));

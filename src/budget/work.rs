@@ -55,8 +55,8 @@ impl Budget {
         self.spent >= self.limit
     }
 
-    pub fn set_limit(&mut self, limit: u64) {
-        self.limit = limit;
+    pub fn raise_limit(&mut self, limit: u64) {
+        self.limit = self.limit.max(limit);
     }
 
     pub fn lower_limit(&mut self, limit: u64) {

@@ -245,10 +245,10 @@ pub struct Client {
     pub bytes_delivered: Gauge,
     /// Its place in the routes and in a lane, from its first subscription on.
     slot: OnceLock<Slot>,
-    /// Whether the log shows that it has given that place up.
-    is_detached: AtomicBool,
+    /// Whether it takes no more turns, and the log shows that it has given its place up.
+    has_departed: AtomicBool,
     closed: OnceLock<Closure>,
-    /// This and `is_detached` are `SeqCst`: whoever closes a client sets one and reads the other, and
+    /// This and `has_departed` are `SeqCst`: whoever closes a client sets one and reads the other, and
     /// the departing client does the opposite.
     must_stop: AtomicBool,
     released: AtomicBool,
@@ -277,7 +277,7 @@ impl Client {
             backlog_bytes: Gauge::default(),
             bytes_delivered: Gauge::default(),
             slot: OnceLock::new(),
-            is_detached: AtomicBool::new(false),
+            has_departed: AtomicBool::new(false),
             closed: OnceLock::new(),
             must_stop: AtomicBool::new(false),
             released: AtomicBool::new(false),
@@ -332,13 +332,17 @@ impl Client {
         self.slot.set(slot).expect("a client gets one slot in its life");
     }
 
-    pub fn mark_detached(&self) {
-        self.is_detached.store(true, Ordering::SeqCst);
+    pub fn mark_departed(&self) {
+        self.has_departed.store(true, Ordering::SeqCst);
+    }
+
+    pub fn has_departed(&self) -> bool {
+        self.has_departed.load(Ordering::SeqCst)
     }
 
     /// Whether a publish may still count it.
     pub fn is_in_routes(&self) -> bool {
-        self.slot().is_some() && !self.is_detached.load(Ordering::SeqCst)
+        self.slot().is_some() && !self.has_departed()
     }
 
     #[inline]

@@ -4,19 +4,23 @@ use super::checks::{Denial, permit};
 use super::dispatch::{COMMAND_STEPS, call, reject};
 use super::{Action, Error, Flags, Reply, Row, publish, script, subscribe};
 use crate::access::Categories;
-use crate::broker::{CONTROL_STEPS_MAX, Change, Lack, Message, Pace, Rejection, is_reserved};
-use crate::budget::Budget;
+use crate::broker::{CONTROL_STEPS_MAX, Change, Lack, Message, Pace, is_reserved};
+use crate::budget::{Budget, Exhausted};
 use crate::client::CloseReason;
 use crate::protocol::Args;
 use crate::routing::{Kind, Name};
-use crate::session::{Answers, Transaction, Turn};
+use crate::session::{Answers, Cost, Transaction, Turn};
 
 /// Taking one word out of the transaction.
 const WORD_STEPS: usize = 8;
 
-/// A fast command with no more than this costs about a step for each byte, and a login this much more.
+/// A fast command with no more than this costs about a step for each byte, and a login or another
+/// command of small cost this much more.
 const SHORT_COMMAND_BYTES_MAX: usize = 1024;
-const LOGIN_STEPS: usize = 1000;
+const SMALL_COST_STEPS: usize = 1000;
+
+/// A count, or a short status.
+const SHORT_REPLY_BYTES: usize = 16;
 
 /// As much as one read of small requests is answered with.
 const UNCHARGED_REPLY_BYTES_MAX: usize = 64 * 1024;
@@ -69,21 +73,28 @@ pub fn enqueue(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Reply {
             contents.has_other_commands = true;
             contents.changes_subscriptions = true;
             contents.leaves_all |= args.len() == 1;
-            // A new pattern changes what the publishes after it cost.
-            contents.has_unknown_cost |= matches!(row.action, Action::Subscribe(Kind::Pattern));
+            contents.joins_patterns |= matches!(row.action, Action::Subscribe(Kind::Pattern));
             contents.steps += subscribe::steps_for(&args[1..]);
         }
         _ => {
             contents.has_other_commands = true;
             contents.reads_routes |= row.categories.intersects(Categories::PUBSUB);
-            contents.has_unknown_cost |=
-                !row.categories.intersects(Categories::FAST) || word_bytes > SHORT_COMMAND_BYTES_MAX;
-            contents.steps += word_bytes.min(SHORT_COMMAND_BYTES_MAX)
-                + if row.flags.has(Flags::NO_AUTH) { LOGIN_STEPS } else { 0 };
+            contents.has_unknown_cost |= !has_small_cost(row) || word_bytes > SHORT_COMMAND_BYTES_MAX;
+            contents.steps += word_bytes.min(SHORT_COMMAND_BYTES_MAX);
+            if row.flags.has(Flags::NO_AUTH) || !row.categories.intersects(Categories::FAST) {
+                contents.steps += SMALL_COST_STEPS + args.len() * COMMAND_STEPS;
+            }
         }
     }
     turn.replies().simple("QUEUED");
     Ok(())
+}
+
+/// Whether what a command costs depends on its words alone, and not on the size of the server.
+fn has_small_cost(row: Row) -> bool {
+    row.categories.intersects(Categories::FAST)
+        || row.name.starts_with("client|") && !row.categories.intersects(Categories::ADMIN)
+        || matches!(row.name, "pubsub|numsub" | "pubsub|shardnumsub" | "pubsub|numpat")
 }
 
 fn commands(transaction: &Transaction) -> impl Iterator<Item = (Row, Args<'_>)> {
@@ -91,7 +102,7 @@ fn commands(transaction: &Transaction) -> impl Iterator<Item = (Row, Args<'_>)> 
 }
 
 pub fn exec(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
-    let transaction = turn.session.transaction.take().ok_or("ERR EXEC without MULTI")?;
+    let mut transaction = turn.session.transaction.take().ok_or("ERR EXEC without MULTI")?;
     if transaction.is_doomed() {
         return Err("EXECABORT Transaction discarded because of previous errors.".into());
     }
@@ -102,7 +113,7 @@ pub fn exec(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
                 .into(),
         );
     }
-    match run(turn, &transaction) {
+    match run(turn, &mut transaction) {
         Ok(()) => Ok(()),
         Err(Error::Reply(text)) => Err(Error::Reply(discarded_for(&text))),
         Err(again) => {
@@ -113,7 +124,7 @@ pub fn exec(turn: &mut Turn<'_>, _: &[&[u8]]) -> Reply {
 }
 
 /// After an error, none of the commands has run.
-fn run(turn: &mut Turn<'_>, transaction: &Transaction) -> Reply {
+fn run(turn: &mut Turn<'_>, transaction: &mut Transaction) -> Reply {
     let contents = transaction.contents;
     if contents.publishes
         && !contents.has_other_commands
@@ -151,20 +162,25 @@ fn permitted_messages<'a>(
 }
 
 /// Gets all that the commands will need, since none of them can wait or be started again.
-fn prepare(turn: &mut Turn<'_>, transaction: &Transaction) -> Reply {
+fn prepare(turn: &mut Turn<'_>, transaction: &mut Transaction) -> Reply {
     let contents = transaction.contents;
     let needs_control_plane = contents.publishes || contents.changes_subscriptions || contents.reads_routes;
-    let held = &turn.client().subscriptions;
-    let steps =
-        contents.steps + if contents.leaves_all { Change::steps_for(held.count(), held.bytes()) } else { 0 };
-    if steps > if needs_control_plane { CONTROL_STEPS_MAX } else { Pace::Costly.steps() } {
-        return Err(Rejection::TooCostly.into());
-    }
-    if contents.has_unknown_cost {
+    // A new pattern changes what the publishes after it cost.
+    if contents.has_unknown_cost || contents.joins_patterns && contents.publishes {
         turn.allowance.require_costly_pace()?;
-    } else if turn.allowance.pace() != Pace::Costly {
-        rehearse(turn, transaction, steps)?;
     }
+    let steps_max = if needs_control_plane { CONTROL_STEPS_MAX } else { Pace::Costly.steps() };
+    let cost = match transaction.cost {
+        Some(cost) => cost,
+        None => {
+            let cost = rehearse(turn, transaction, steps_max)?;
+            *transaction.cost.insert(cost)
+        }
+    };
+    if cost.steps > turn.allowance.budget.left() {
+        return Err(turn.allowance.exhausted().into());
+    }
+    turn.allowance.assure(turn.hub.meter(), cost.bytes)?;
     if contents.changes_subscriptions && turn.hub.upstream().is_some() {
         turn.hold_upstream(|| {
             commands(transaction).flat_map(|(row, args)| upstream_names(row, &args)).collect()
@@ -176,23 +192,42 @@ fn prepare(turn: &mut Turn<'_>, transaction: &Transaction) -> Reply {
     Ok(())
 }
 
-/// Fails unless the turn's budget covers the transaction. It costs the budget nothing.
-fn rehearse(turn: &mut Turn<'_>, transaction: &Transaction, steps: usize) -> Reply {
-    let budget = turn.allowance.budget.clone();
-    turn.spend(steps)?;
+/// Goes through the permissions and the routes as the commands will, and changes nothing. The turn does
+/// not pay for it, since the commands are about to pay for the same.
+fn rehearse(turn: &mut Turn<'_>, transaction: &Transaction, steps_max: usize) -> Result<Cost, Error> {
+    // What is held back lets the commands finish although the figures are not exact.
+    let steps = turn.allowance.budget.left().min(steps_max - steps_max / 16);
+    let own_budget = std::mem::replace(&mut turn.allowance.budget, Budget::steps(steps as u64));
+    let bytes = rehearse_commands(turn, transaction);
+    let spent = std::mem::replace(&mut turn.allowance.budget, own_budget).spent();
+    let bytes = bytes.map_err(|Exhausted| turn.allowance.exhausted())?;
+    Ok(Cost { steps: spent as usize, bytes })
+}
+
+/// Returns the memory that the publishes will take.
+fn rehearse_commands(turn: &mut Turn<'_>, transaction: &Transaction) -> Result<usize, Exhausted> {
+    let held = &turn.client().subscriptions;
+    let leaving_steps =
+        if transaction.contents.leaves_all { Change::steps_for(held.count(), held.bytes()) } else { 0 };
+    turn.allowance.budget.spend(transaction.contents.steps + leaving_steps)?;
+    let mut bytes = 0;
     for (row, args) in commands(transaction) {
-        if let Err(Denial::Other(Error::Lacks(lack))) = permit(turn, row, &args) {
-            return Err(lack.into());
+        if let Err(Denial::Other(error)) = permit(turn, row, &args)
+            && error == turn.allowance.exhausted().into()
+        {
+            return Err(Exhausted);
         }
-        if matches!(row.action, Action::Publish(_) | Action::PublishMany) {
-            let messages: Vec<_> = publish::messages(row.guarded_names(&args).0, &args).collect();
-            turn.hub.rehearse_publish(&messages, turn.allowance)?;
-        } else if let Action::Broadcast = row.action {
-            turn.hub.rehearse_publish(&script::messages(&args).unwrap_or_default(), turn.allowance)?;
-        }
+        let messages = match row.action {
+            Action::Publish(_) | Action::PublishMany => {
+                publish::messages(row.guarded_names(&args).0, &args).collect()
+            }
+            Action::Broadcast => script::messages(&args).unwrap_or_default(),
+            _ => continue,
+        };
+        bytes += args.len() * size_of::<Message<'_>>()
+            + turn.hub.rehearse_publish(&messages, &mut turn.allowance.budget)?;
     }
-    turn.allowance.budget = budget;
-    Ok(())
+    Ok(bytes)
 }
 
 fn upstream_names(row: Row, args: &[&[u8]]) -> Vec<(Kind, Name)> {
@@ -203,6 +238,7 @@ fn upstream_names(row: Row, args: &[&[u8]]) -> Vec<(Kind, Name)> {
 fn run_each(turn: &mut Turn<'_>, transaction: &Transaction) {
     // `EXEC` cannot pause for the client to read, so its replies need a bound of their own.
     let bytes_max = turn.settings().client_query_buffer_limit.max(turn.settings().client_reply_buffer_limit);
+    let assured_bytes = UNCHARGED_REPLY_BYTES_MAX + transaction.len() * SHORT_REPLY_BYTES;
     let mut replies_charge = turn.hub.meter().charge_for_work();
     turn.replies().array(transaction.len());
     for (row, args) in commands(transaction) {
@@ -239,7 +275,7 @@ fn run_each(turn: &mut Turn<'_>, transaction: &Transaction) {
         if unsent > bytes_max {
             return turn.client().close(CloseReason::OutputHardLimit);
         }
-        if unsent > UNCHARGED_REPLY_BYTES_MAX && replies_charge.try_set(unsent).is_err() {
+        if unsent > assured_bytes && replies_charge.try_set(unsent).is_err() {
             return turn.client().close(CloseReason::MemoryLimit);
         }
     }

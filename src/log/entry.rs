@@ -23,6 +23,9 @@ pub const RUN_BYTES_MAX: usize = 32 * 1024;
 /// patterns, and a lane stops encoding for a subscriber that is over its limit.
 pub const ENCODED_BYTES_MAX: usize = 4 * 1024 * 1024;
 
+/// A frame that is left unencoded takes about this much, so a shorter one never is.
+pub const UNENCODED_BYTES: usize = 256;
+
 /// Instructions for single connections, which come first, and then messages.
 pub struct Entry {
     pub instructions: Vec<(Slot, Instruction)>,
@@ -197,7 +200,7 @@ impl Entry {
     pub fn message(&mut self, to: &Subscribers, frame: Frame<'_>, kept: Option<u32>, meter: &Arc<Meter>) {
         let len = frame.encoded_len();
         let start = self.small_frames.len();
-        let frames = if start + self.other_bytes > ENCODED_BYTES_MAX {
+        let frames = if start + self.other_bytes > ENCODED_BYTES_MAX && len > UNENCODED_BYTES {
             self.leave_unencoded(frame)
         } else if len >= LARGE_FRAME_BYTES_MIN {
             self.other_bytes += len;

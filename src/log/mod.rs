@@ -9,13 +9,15 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
-pub use entry::{Attachment, ENCODED_BYTES_MAX, Entry, Frames, Instruction, Profile, RUN_BYTES_MAX, Run};
+pub use entry::{
+    Attachment, ENCODED_BYTES_MAX, Entry, Frames, Instruction, Profile, RUN_BYTES_MAX, Run, UNENCODED_BYTES,
+};
 pub use kept::{Kept, KeptMessage};
 pub use large::{LARGE_FRAME_BYTES_MIN, LargeFrame};
 pub use replay::{Piece, Replay};
 
 use crate::routing::{LaneSet, Routes};
-use crate::sync::{self, Gate, Queue};
+use crate::sync::{self, Arrival, Gate, Permit, Queue};
 
 /// Above this, publishers are not read. A few rounds of writes' worth: more would only add delay.
 const BACKLOG_BYTES_MAX: u64 = 1024 * 1024;
@@ -33,6 +35,13 @@ pub struct Snapshot {
     pub routes: Routes,
     /// Set by the shutdown. Nothing is published after it.
     pub is_sealed: bool,
+}
+
+/// Who wants room in the log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Writer {
+    Publisher,
+    Change,
 }
 
 pub type Cursor = sync::Cursor<Arc<Snapshot>, Entry>;
@@ -73,11 +82,22 @@ impl Log {
         self.queue.state()
     }
 
-    /// Appends an entry that was routed by `snapshot`, unless that is no longer in force. Returns
-    /// the lanes that the caller must notify.
+    /// Appends an entry that was routed by `snapshot`, if that is still in force or `is_as_good` says so
+    /// of the one that is. Returns the lanes that the caller must notify.
     #[must_use]
-    pub fn append_under(&self, snapshot: Arc<Snapshot>, entry: Entry) -> Option<LaneSet> {
-        self.append_if(snapshot, entry, |last, new| Arc::ptr_eq(last, new))
+    pub fn append_under(
+        &self,
+        snapshot: Arc<Snapshot>,
+        entry: Entry,
+        is_as_good: impl Fn(&Snapshot, &Snapshot) -> bool,
+    ) -> Option<LaneSet> {
+        self.append_if(snapshot, entry, |last, new| {
+            if Arc::ptr_eq(last, new) {
+                return true;
+            }
+            let earlier = std::mem::replace(new, Arc::clone(last));
+            is_as_good(&earlier, last)
+        })
     }
 
     /// Appends an entry that does not depend on the routes.
@@ -131,9 +151,11 @@ impl Log {
         self.backlog_bytes() < if self.room.has_waiters() { BACKLOG_BYTES_MAX / 4 } else { BACKLOG_BYTES_MAX }
     }
 
-    /// Those who wait get room in the order in which they came.
-    pub async fn wait_for_room(&self) {
-        self.room.pass(|| self.backlog_bytes() < BACKLOG_BYTES_MAX).await;
+    /// Publishers get room in the order in which they came, and alternately with changes of the routes.
+    /// The next is let through when the result is dropped.
+    pub async fn wait_for_room(&self, writer: Writer) -> Permit {
+        let arrival = if writer == Writer::Publisher { Arrival::Returning } else { Arrival::New };
+        self.room.pass(arrival, || self.backlog_bytes() < BACKLOG_BYTES_MAX).await
     }
 
     /// Frees what all lanes have read, if `cursor` has read enough to make that worth while.

@@ -17,6 +17,7 @@ use crate::budget::{Budget, Charge};
 use crate::client::Sink;
 use crate::client::{Client, CloseReason};
 use crate::commands::take_turn;
+use crate::log::Writer;
 use crate::session::{Next, Session, Wait};
 use crate::system::clock::Moment;
 
@@ -219,7 +220,7 @@ impl Connection {
         }
         if self.session.output.take_need_for_room() && !allowance.has_waited() && !self.hub.data().has_room()
         {
-            return pause(Pause::Renew(Box::default(), Lack::Room));
+            return pause(Pause::Renew(Box::default(), Lack::Room(Writer::Publisher)));
         }
         let mut received = 0;
         if must_read {

@@ -13,7 +13,7 @@ use std::task::Context;
 
 pub use error::{Error, QUOTED_BYTES_MAX, cut};
 pub use reply_mode::ReplyMode;
-pub use transaction::Transaction;
+pub use transaction::{Cost, Transaction};
 pub use turn::{Answers, Turn};
 
 use crate::access::User;

@@ -10,6 +10,15 @@ pub struct Transaction {
     words: Vec<u8>,
     is_doomed: bool,
     pub contents: Contents,
+    /// Known once `EXEC` has worked it out, so that it is not done again after each wait.
+    pub cost: Option<Cost>,
+}
+
+/// What running the commands will take, with the routes as they were.
+#[derive(Clone, Copy, Debug)]
+pub struct Cost {
+    pub steps: usize,
+    pub bytes: usize,
 }
 
 /// What `EXEC` must know of the commands before it runs any, so that it need not look at them all.
@@ -17,6 +26,7 @@ pub struct Transaction {
 pub struct Contents {
     pub publishes: bool,
     pub changes_subscriptions: bool,
+    pub joins_patterns: bool,
     /// An unsubscribe with no names, whose cost is not in `steps`.
     pub leaves_all: bool,
     pub reads_routes: bool,

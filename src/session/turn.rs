@@ -195,7 +195,7 @@ impl<'a> Turn<'a> {
         Ok(self.allowance.require_costly_pace()?)
     }
 
-    /// Closes another client. The request is answered once no publish counts that one any more.
+    /// Closes another client. The request is answered once that one has departed.
     pub fn close_client(&mut self, client: Arc<Client>, reason: CloseReason) {
         client.close(reason);
         self.closed.push(client);

@@ -6,7 +6,7 @@
 use std::future::poll_fn;
 use std::task::Poll;
 
-use super::line::{Arrival, Line};
+use super::line::{Arrival, Line, Permit};
 use super::primitives::{AtomicU64, AtomicWaker, Ordering};
 
 pub struct Gate {
@@ -37,16 +37,18 @@ impl Gate {
         self.waiters.load(Ordering::Relaxed) > 0
     }
 
-    pub async fn pass(&self, is_open: impl Fn() -> bool) {
+    /// The next in line looks at the condition once the result is dropped.
+    pub async fn pass(&self, arrival: Arrival, is_open: impl Fn() -> bool) -> Permit {
         self.waiters.fetch_add(1, Ordering::Relaxed);
         let _waiter = Waiter(&self.waiters);
-        let _first = self.line.enter(Arrival::New).await;
+        let first = self.line.enter(arrival).await;
         poll_fn(|context| {
             // Registering first means that a change after the check finds the waker.
             self.first.register(context.waker());
             if is_open() { Poll::Ready(()) } else { Poll::Pending }
         })
         .await;
+        first
     }
 
     /// Call it after each change that may have made the condition true.

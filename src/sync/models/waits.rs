@@ -91,9 +91,9 @@ fn room_that_a_lane_makes_reaches_a_publisher_behind_one_that_gives_up() {
         let publisher = |is_patient: bool| {
             let (queue, gate) = (Arc::clone(&queue), Arc::clone(&gate));
             thread::spawn(move || {
-                let passing = gate.pass(|| queue.backlog() == 0);
+                let passing = gate.pass(Arrival::New, || queue.backlog() == 0);
                 if is_patient {
-                    block_on(passing);
+                    drop(block_on(passing));
                     assert_eq!(queue.backlog(), 0);
                 } else {
                     let _ = poll_once(pin!(passing));

@@ -5,11 +5,10 @@ use crate::metrics::scrape;
 use crate::support::Signal;
 use crate::traffic::{Background, Flood, churn, crowd_permit, publish_numbered, read_to_reply, subscriber};
 
-/// A mixed transaction whose publish would take minutes. The server needs the subscriber.
+/// A transaction whose listing would take minutes. The server needs the subscriber.
 fn endless_exec(server: &Server) -> (Client, Vec<u8>) {
-    let mut listener = server.client();
-    listener.call_args(["PSUBSCRIBE", &costly_pattern(20_000)]);
-    (listener, transaction(&[encode(["PING"]), encode(["PUBLISH", &"a".repeat(100_000), "x"])].concat()))
+    let listing = encode(["PUBSUB", "CHANNELS", &costly_pattern(20_000)]);
+    (subscriber(server, &"a".repeat(100_000)), transaction(&[encode(["PING"]), listing].concat()))
 }
 
 /// Holds the control plane again and again, each time for as long as anybody may.
@@ -88,6 +87,41 @@ fn a_transaction_that_is_too_long_for_the_control_plane_does_nothing() {
     let reply = client.read().to_string();
     assert!(reply.contains("EXECABORT") && reply.contains(TOO_COSTLY), "{reply}");
     assert_eq!(client.info("subscriptions"), 0);
+}
+
+#[test]
+fn a_mixed_transaction_publishes_all_or_nothing() {
+    let server = Server::start(&["--maxmemory-clients", "8mb"]);
+    let (mut listener, mut client) = (server.client(), server.client());
+    subscribe_all(&mut listener, "PSUBSCRIBE", (0..10).map(|number| format!("[c{number}]")));
+    listener.call_args(["PSUBSCRIBE", &format!("a{}", costly_pattern(200))]);
+    let costly = encode(["PUBLISH", &"a".repeat(5000), "x"]);
+    let large = encode(["MPUBLISH", "c"].into_iter().chain(std::iter::repeat_n("x", 4000)));
+    for (publish, error) in [(costly, TOO_COSTLY), (large, "OOM")] {
+        client.send_raw(&transaction(
+            &[encode(["PING"]), encode(["PUBLISH", "c", "x"]), publish.repeat(6)].concat(),
+        ));
+        client.expect("OK");
+        (0..8).for_each(|_| client.expect("QUEUED"));
+        let reply = client.read().to_string();
+        assert!(reply.contains("EXECABORT") && reply.contains(error), "{reply}");
+        listener.expect_quiet();
+    }
+}
+
+#[test]
+fn nothing_that_a_user_publishes_follows_the_answer_to_its_deletion() {
+    let server = Server::start(&[]);
+    let (mut operator, mut listener, name) = (server.client(), server.client(), "a".repeat(3000));
+    operator.check("ACL SETUSER u on nopass +@all &*", "OK");
+    listener.call_args(["PSUBSCRIBE", &format!("*[{}]b*", "c".repeat(10_000))]);
+    listener.subscribe(&name);
+    let request = [encode(["AUTH", "u", "any"]), encode(["PUBLISH", &name, "x"])].concat();
+    let mut user = start_costly(&server, &request);
+    operator.check("ACL DELUSER u", "1");
+    let published = operator.info("total_messages_published");
+    user.read_to_end();
+    assert_eq!(operator.info("total_messages_published"), published);
 }
 
 #[test]

@@ -24,12 +24,11 @@ fn the_replies_of_a_transaction_cannot_pass_the_cap() {
     let mut holder = subscriber(&server, &"a".repeat(1_000_000));
     let mut client = server.client();
     client.send_raw(&transaction(&encode(["PUBSUB", "CHANNELS"]).repeat(1000)));
-    client.expect("OK");
-    (0..1000).for_each(|_| client.expect("QUEUED"));
-    let replies = client.read();
-    let listed = replies.items().iter().take_while(|reply| !reply.to_string().contains("OOM")).count();
-    assert!(listed > 0 && listed as u64 * 1_000_000 < CAP_BYTES, "{listed}");
-    assert_eq!(replies.items().len(), 1000);
+    client.send("QUIT");
+    // The listings at the ceiling are refused, and the client may then be closed for those before them.
+    let received = client.read_to_end();
+    assert!((received.len() as u64) < CAP_BYTES + CAP_BYTES / 4);
+    assert!(server.client().info("total_error_replies") > 990);
     holder.expect_quiet();
 }
 
@@ -83,4 +82,13 @@ fn freed_memory_goes_back_to_the_system_from_every_worker() {
         let used = info.text().lines().find_map(|line| line.strip_prefix("used_memory:")).unwrap();
         used.parse::<u64>().unwrap() < idle_bytes + grown_bytes / 8
     });
+}
+
+#[test]
+fn a_batch_of_many_small_messages_is_not_refused_far_below_the_cap() {
+    let server = Server::start(&CAP);
+    let _listener = subscriber(&server, "c");
+    let reply =
+        server.client().call_args(["MPUBLISH", "c"].into_iter().chain(std::iter::repeat_n("x", 40_000)));
+    assert_eq!(reply.integer(), 40_000);
 }

@@ -124,3 +124,18 @@ fn many_costly_requests_share_one_spare_thread() {
     }
     assert!(publishers[0].info("total_costly_turns") >= 60);
 }
+
+#[test]
+fn a_relays_link_and_small_transactions_do_not_wait_for_costly_requests() {
+    let upstream = Server::start(&[]);
+    let relay = Server::start(&["--upstream", &format!("redis://{}", upstream.address())]);
+    let (pattern, channel) = endless_pair();
+    let (_holder, mut listener) = (subscriber(&relay, &channel), subscriber(&relay, "c"));
+    let _busy = start_costly(&relay, &encode(["PUBSUB", "CHANNELS", &pattern]));
+    assert_eq!(upstream.client().publish("c", vec![b'x'; 9_000_000]), 1);
+    assert!(listener.read_raw().len() > 9_000_000);
+    let mut client = relay.client();
+    client.send("MULTI ; CLIENT SETNAME x ; PUBLISH z x ; EXEC");
+    ["OK", "QUEUED", "QUEUED", "OK 0"].into_iter().for_each(|reply| client.expect(reply));
+    assert_eq!(calls(&relay, "pubsub|channels"), 0);
+}
