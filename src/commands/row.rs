@@ -14,6 +14,9 @@ pub type Reply = Result<(), Error>;
 /// It gets all words of the request, the command's name included, and their number has been checked.
 pub type Handler = fn(&mut Turn<'_>, &[&[u8]]) -> Reply;
 
+/// Says which of a request's words are channels or patterns.
+pub type NameFinder = fn(&[&[u8]]) -> (Kind, Range<usize>);
+
 /// How the dispatcher treats a command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Flags(u8);
@@ -43,7 +46,7 @@ impl Flags {
 pub enum Action {
     Run(Handler),
     /// A handler that reads channels, and where their names are among its words.
-    Guarded(Handler, fn(&[&[u8]]) -> (Kind, Range<usize>)),
+    Guarded(Handler, NameFinder),
     /// `name channel payload`. A pipeline of these becomes one entry of the log.
     Publish(Kind),
     /// `name channel payload...`, as one instant.

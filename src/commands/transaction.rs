@@ -128,7 +128,7 @@ fn run(turn: &mut Turn<'_>, transaction: &mut Transaction) -> Reply {
     let contents = transaction.contents;
     if contents.publishes
         && !contents.has_other_commands
-        && let Some((messages, groups)) = permitted_messages(turn, transaction)?
+        && let Some(Publishes { messages, groups }) = permitted_messages(turn, transaction)?
     {
         turn.publish(&messages, Answers::Array(&groups))?;
         transaction.commands().for_each(|(index, _)| turn.hub.stats().local_command(index).calls.add(1));
@@ -139,12 +139,18 @@ fn run(turn: &mut Turn<'_>, transaction: &mut Transaction) -> Reply {
     Ok(())
 }
 
-/// The messages of a transaction of nothing but publishes, and how many each command has. They need
-/// no control plane. Gives `None` if one is no longer permitted.
+/// A transaction of nothing but publishes, which needs no control plane.
+struct Publishes<'a> {
+    messages: Vec<Message<'a>>,
+    /// How many of them each command has.
+    groups: Vec<usize>,
+}
+
+/// Gives `None` if one is no longer permitted.
 fn permitted_messages<'a>(
     turn: &mut Turn<'_>,
     transaction: &'a Transaction,
-) -> Result<Option<(Vec<Message<'a>>, Vec<usize>)>, Error> {
+) -> Result<Option<Publishes<'a>>, Error> {
     turn.spend(transaction.word_count() * WORD_STEPS)?;
     turn.reserve(transaction.word_count() * size_of::<Message<'_>>())?;
     let (mut messages, mut groups) =
@@ -158,7 +164,7 @@ fn permitted_messages<'a>(
         messages.extend(publish::messages(row.guarded_names(&args).0, &args));
         groups.push(args.len() - 2);
     }
-    Ok(Some((messages, groups)))
+    Ok(Some(Publishes { messages, groups }))
 }
 
 /// Gets all that the commands will need, since none of them can wait or be started again.
