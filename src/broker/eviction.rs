@@ -74,7 +74,7 @@ fn close_largest(hub: &Hub, group: usize) -> Pass {
         excess => excess - closing_bytes,
     };
     // What is in use may be messages on their way, which are nobody's fault.
-    if holders.iter().map(|(held, _)| held).sum::<usize>() <= excess.min(hub.meter.limit_bytes() / 8) {
+    if holders.iter().map(|(held, _)| held).sum::<usize>() <= hub.meter.limit_bytes() / 8 {
         return Pass::NotNeeded;
     }
     let largest = holders.iter().map(|(held, _)| *held).max().unwrap_or(1);

@@ -34,6 +34,8 @@ pub struct Output {
     pub slow_policy: Option<SlowPolicy>,
     /// In place of the protocol of its replies.
     pub encoding: Option<Encoding>,
+    /// It is a node that takes its history from this server.
+    pub takes_history: bool,
     pub(super) hears_of_losses: bool,
     /// What the lane was last told.
     told: Profile,
@@ -53,6 +55,7 @@ impl Output {
             shared: None,
             slow_policy: None,
             encoding: None,
+            takes_history: false,
             hears_of_losses: false,
             told: Profile::default(),
             charge: meter.charge(0),
@@ -72,9 +75,10 @@ impl Output {
     }
 
     /// Puts bytes that are held elsewhere into the last reply, each at its place in `replies`.
-    pub fn share(&mut self, parts: Vec<(usize, Bytes)>) {
+    pub fn share(&mut self, parts: Vec<(usize, Bytes)>, pinned_bytes: usize) {
         assert!(parts.is_empty() || !self.is_attached() && !self.has_shared());
         if let Some(&(start, _)) = parts.first() {
+            self.client.pinned_bytes.set(pinned_bytes);
             self.shared = Some(Box::new(SharedReply::new(start, self.replies.bytes.split_off(start), parts)));
         }
     }
@@ -118,7 +122,9 @@ impl Output {
             let own = len.min(self.replies.bytes.len() - self.sent);
             shared.mark_sent(len - own);
             len = own;
-            self.shared.take_if(|shared| shared.len() == 0);
+            if self.shared.take_if(|shared| shared.len() == 0).is_some() {
+                self.client.pinned_bytes.set(0);
+            }
         }
         self.sent += len;
         let bytes = &mut self.replies.bytes;
@@ -138,6 +144,7 @@ impl Output {
         Profile {
             encoding: self.encoding(),
             is_subscribed: self.client.subscription_count() > 0,
+            takes_history: self.takes_history,
             hears_of_losses: self.hears_of_losses || self.client.origin.is_http(),
             slow_policy: self.slow_policy,
         }
@@ -147,7 +154,9 @@ impl Output {
     pub fn discard_replies(&mut self) {
         self.replies.bytes = Vec::new();
         self.sent = 0;
-        self.shared = None;
+        if self.shared.take().is_some() {
+            self.client.pinned_bytes.set(0);
+        }
     }
 
     /// The slot, if the lane has yet to be given replies or a new profile.

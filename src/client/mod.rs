@@ -241,6 +241,8 @@ pub struct Client {
     pub subscriptions: Subscriptions,
     /// Unsent bytes while the socket does not keep up, else 0. Written by the lane.
     pub backlog_bytes: Gauge,
+    /// History that its unsent output keeps alive. It counts for eviction, and against no other limit.
+    pub pinned_bytes: Gauge,
     /// Written by the lane.
     pub bytes_delivered: Gauge,
     /// Its place in the routes and in a lane, from its first subscription on.
@@ -275,6 +277,7 @@ impl Client {
             activity,
             subscriptions: Default::default(),
             backlog_bytes: Gauge::default(),
+            pinned_bytes: Gauge::default(),
             bytes_delivered: Gauge::default(),
             slot: OnceLock::new(),
             has_departed: AtomicBool::new(false),
@@ -305,6 +308,7 @@ impl Client {
             + self.activity.waiting_bytes.get()
             + self.subscriptions.bytes()
             + self.output_bytes()
+            + self.pinned_bytes.get()
     }
 
     /// Tells the connection's task to close it at once. The first reason stands.

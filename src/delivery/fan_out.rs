@@ -222,9 +222,12 @@ impl Slice<'_> {
     #[cold]
     fn offer_huge_message(&mut self, index: usize, run: &Outgoing<'_>) {
         let limit_bytes = hard_limit_bytes(self.limit(index)).min(FRAME_BYTES_MAX);
-        let mut len = run.resp2.len();
+        let encoding = self.lane.subscribers[index].profile.encoding;
+        let mut len = match run.resp2 {
+            Resp2::Small(frames) => frames.len(),
+            Resp2::Large(frame) => frame.least_len(encoding),
+        };
         if len <= limit_bytes {
-            let encoding = self.lane.subscribers[index].profile.encoding;
             len = run.encoded(encoding, &self.lane.meter, &mut self.budget).len();
         }
         if len <= limit_bytes { self.copy(index, run) } else { self.refuse_message(index, len) }

@@ -159,7 +159,11 @@ impl Slice<'_> {
     fn queue_those_ready(&mut self) {
         let (lane, settings) = (&mut *self.lane, self.environment.settings);
         let least = if settings.workers > 1 { lane.batching.interval(self.now) } else { Duration::ZERO };
-        let intervals = [settings.write_interval.max(least), settings.http_write_interval.max(least)];
+        let mut intervals = [settings.write_interval.max(least), settings.http_write_interval.max(least)];
+        // Messages that the server itself holds back must not get anybody evicted.
+        if intervals != [Duration::ZERO; 2] && lane.meter.used_bytes() > lane.meter.limit_bytes() / 2 {
+            intervals = [Duration::ZERO; 2];
+        }
         lane.queue.start_slice(self.now, intervals);
         while !self.budget.is_spent()
             && let Some(index) = lane.queue.pop_due()

@@ -1,6 +1,7 @@
 //! Holds backlogs against `client-output-buffer-limit`.
 
 use super::lane::Slice;
+use super::replaying::Replaying;
 use super::subscriber::{Standing, State};
 use crate::client::CloseReason;
 use crate::settings::{OutputLimit, SlowPolicy};
@@ -27,7 +28,17 @@ pub fn hard_limit_bytes(limit: OutputLimit) -> usize {
 impl Slice<'_> {
     pub(super) fn limit(&self, index: usize) -> OutputLimit {
         let limits = &self.environment.settings.output_limits;
-        if self.lane.subscribers[index].profile.is_subscribed { limits.pubsub } else { limits.normal }
+        let profile = self.lane.subscribers[index].profile;
+        let mut limit = if profile.is_subscribed { limits.pubsub } else { limits.normal };
+        if profile.takes_history {
+            // Otherwise a long fill would be cut off, and start again from nothing, for ever.
+            for bytes in
+                [&mut limit.hard_bytes, &mut limit.soft_bytes].into_iter().filter(|bytes| **bytes > 0)
+            {
+                *bytes = bytes.saturating_add(self.environment.settings.history.bytes_max());
+            }
+        }
+        limit
     }
 
     /// Sets the length above which [`Slice::check_growth`] is called.
@@ -162,6 +173,10 @@ impl Slice<'_> {
     /// Makes the length of a lagging subscriber's backlog known outside the lane.
     fn report_backlog(&mut self, index: usize) {
         let (client, len) = (&self.lane.subscribers[index].client, self.lane.tallies[index].bytes);
+        if let Standing::Lagging(lag) = &self.lane.subscribers[index].standing {
+            // Only the first has been fetched from, and the others hold little.
+            client.pinned_bytes.set(lag.replays.front().map_or(0, Replaying::pinned_bytes));
+        }
         let before = client.backlog_bytes.get();
         client.backlog_bytes.set(len);
         let pause_above = self.environment.settings.client_reply_buffer_limit;

@@ -49,6 +49,12 @@ impl Replaying {
         PLACEHOLDER_BYTES + self.owned_bytes() + self.pieces.capacity() * size_of::<Piece>()
     }
 
+    /// What it keeps alive, as if it shared nothing.
+    pub fn pinned_bytes(&self) -> usize {
+        self.pieces.iter().map(|piece| piece.bytes().len()).sum::<usize>()
+            + self.source.as_ref().map_or(0, |source| source.pinned_bytes())
+    }
+
     fn owned_bytes(&self) -> usize {
         self.pieces.iter().map(Piece::owned_bytes).sum()
     }

@@ -220,6 +220,7 @@ impl Slice<'_> {
                     .recount(LAG_BYTES + lag.replays.iter().map(Replaying::held_bytes).sum::<usize>(), 0);
                 lane.lagging.swap_remove(&(index as u32));
                 subscriber.client.backlog_bytes.set(0);
+                subscriber.client.pinned_bytes.set(0);
                 // Its task may have stopped reading because of the backlog.
                 subscriber.client.wake();
             }

@@ -240,6 +240,11 @@ impl Slice {
         })
     }
 
+    /// What it keeps alive once the history has dropped it.
+    pub fn chunk_bytes(&self) -> usize {
+        self.shared.chunk.held_bytes()
+    }
+
     pub fn last_number(&self) -> u64 {
         self.shared.chunk.marks[self.indexes.end - 1].number
     }

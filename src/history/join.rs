@@ -144,6 +144,13 @@ impl log::Replay for Source {
     ) -> Poll<Option<Piece>> {
         Poll::Ready(self.history.upgrade().and_then(|history| self.next_piece(&history, encoding, budget)))
     }
+
+    fn pinned_bytes(&self) -> usize {
+        match &self.join.0.lock().plan {
+            Plan::Replay(replay) => replay.held_bytes() + replay.pinned_bytes(),
+            Plan::Feed(_) => 0,
+        }
+    }
 }
 
 impl Source {

@@ -68,6 +68,8 @@ pub struct Replay {
     pub start: Start,
     goal: Goal,
     until: u64,
+    /// A gap upstream that the replay has yet to pass.
+    gap: Option<u64>,
     generation: u64,
     /// How many subscriptions have been searched, and the last name that was tried for the next.
     searched: usize,
@@ -87,6 +89,7 @@ impl Replay {
             start,
             goal: Goal::Nothing,
             until: 0,
+            gap: None,
             generation: 0,
             searched: 0,
             tried: None,
@@ -107,6 +110,7 @@ impl Replay {
         };
         let is_in_past = since.epoch == timeline.position.epoch && since.number <= self.until;
         self.goal = if is_in_past { Goal::After(since.number) } else { Goal::Nothing };
+        self.gap = Some(timeline.gap).filter(|&gap| is_in_past && since.number < gap);
         if timeline.standing(since) != Standing::Valid {
             self.fail_to_resume();
         }
@@ -123,6 +127,15 @@ impl Replay {
             + size_of_val(&*self.subscriptions)
     }
 
+    /// The chunks that `items` keeps alive.
+    pub fn pinned_bytes(&self) -> usize {
+        let chunk_bytes = |item: &Item| match item {
+            Item::Messages(copies) | Item::LastValue(copies) => copies.slice.chunk_bytes(),
+            Item::Loss => 0,
+        };
+        self.items.iter().map(chunk_bytes).sum()
+    }
+
     /// Adds to `items`, until there are enough or the budget is spent.
     pub fn gather(&mut self, store: &mut Store, now: Millis, budget: &mut Budget) {
         if !self.is_gathered() && store.generation() != self.generation {
@@ -136,6 +149,13 @@ impl Replay {
         {
             if self.searched < self.subscriptions.len() {
                 self.search(store, now, budget);
+            } else if self
+                .gap
+                .is_some_and(|gap| self.queue.peek().is_none_or(|Reverse(next)| next.number > gap))
+            {
+                // The loss was told at the start too, but this is where the messages are missing.
+                self.gap = None;
+                self.tell_loss();
             } else if let Some(Reverse(next)) = self.queue.pop() {
                 budget.charge(lookup_steps(&next.channel));
                 bytes += self.take(next, store, now);
@@ -170,7 +190,9 @@ impl Replay {
         let (subscription, (kind, name)) = (self.searched, self.subscriptions[self.searched].clone());
         budget.charge(lookup_steps(&name));
         let prefix = glob::literal_prefix(&name);
+        // One that has missed nothing need not look at every channel of its pattern to learn that.
         if kind == Kind::Pattern
+            && self.goal != Goal::After(self.until)
             && let Some(channel) = store.next_name(prefix, self.tried.as_deref())
         {
             budget.charge(lookup_steps(&channel));
@@ -227,6 +249,7 @@ impl Replay {
         self.tell_loss();
         if self.start.last_values {
             self.goal = Goal::LastValues;
+            self.gap = None;
             self.searched = 0;
             self.tried = None;
             self.queue.clear();
@@ -251,6 +274,7 @@ impl Replay {
         let (mut first, end) = (channel.ordinal_after(next.number - 1), channel.ordinal_after(self.until));
         if !is_gone {
             let before_others = self.queue.peek().map_or(self.until, |Reverse(other)| other.number - 1);
+            let before_others = self.gap.map_or(before_others, |gap| gap.min(before_others));
             let slice = channel.slice(first..channel.ordinal_after(before_others).max(first + 1));
             first += slice.count() as u64;
             bytes = slice.as_ref().len();

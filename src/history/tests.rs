@@ -308,6 +308,19 @@ fn a_replay_that_is_overtaken_tells_each_loss_in_its_place() {
 }
 
 #[test]
+fn a_replay_across_a_gap_tells_the_loss_where_the_gap_was() {
+    let mut store = store(&rules(&[("*", 20, 0)]), Numbering::Topmost, usize::MAX);
+    store.timeline.flow = Flow::Live;
+    (0..2).for_each(|_| _ = publish(&mut store, "a", b"", 0));
+    store.timeline.break_off();
+    store.timeline.position.number += 1;
+    store.timeline.flow = Flow::Live;
+    publish(&mut store, "a", b"", 0);
+    let start = Start { since: Some(id(&store, 0)), last_values: false };
+    assert_eq!(replay(&mut store, &["a"], start, 0, |_| {}), [0, 1, 2, 0, 4]);
+}
+
+#[test]
 fn last_values_come_unless_a_resume_succeeds() {
     let mut store = store(&rules(&[("a*", 2, 0)]), Numbering::Alone, usize::MAX);
     for channel in ["a2", "a1", "a2", "a2", "a1"] {

@@ -69,6 +69,8 @@ pub struct Profile {
     pub is_subscribed: bool,
     /// Whether it subscribes to the channel where losses are announced.
     pub hears_of_losses: bool,
+    /// It is a node below, whose live messages wait while it is sent the history.
+    pub takes_history: bool,
     /// Its own choice, in place of the server's.
     pub slow_policy: Option<SlowPolicy>,
 }

@@ -3,6 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use crate::budget::{Block, Meter};
+use crate::protocol::event::least_event_len;
 use crate::protocol::frame::Frame;
 use crate::protocol::{Encoding, Id};
 
@@ -14,6 +15,7 @@ pub const LARGE_FRAME_BYTES_MIN: usize = 8 * 1024;
 pub struct LargeFrame {
     /// By [`Encoding`]. RESP2 is there from the start.
     blocks: [OnceLock<Arc<Block>>; Encoding::ALL.len()],
+    least_event_len: OnceLock<usize>,
 }
 
 impl LargeFrame {
@@ -22,11 +24,20 @@ impl LargeFrame {
         frame.encode(&mut block.bytes);
         let mut blocks: [OnceLock<_>; Encoding::ALL.len()] = Default::default();
         blocks[Encoding::Resp2 as usize] = OnceLock::from(Arc::new(block));
-        Self { blocks }
+        Self { blocks, least_event_len: OnceLock::new() }
     }
 
     pub fn resp2(&self) -> &[u8] {
         &self.blocks[Encoding::Resp2 as usize].get().expect("RESP2 is there from the start").bytes
+    }
+
+    /// No more than its length in `encoding`, found without encoding it.
+    pub fn least_len(&self, encoding: Encoding) -> usize {
+        if !encoding.is_http() {
+            return self.resp2().len();
+        }
+        let payload = Frame::decode(self.resp2()).expect("the frame is whole").0.payload;
+        *self.least_event_len.get_or_init(|| least_event_len(payload))
     }
 
     /// The first lane that asks for an encoding makes it. Another that asks meanwhile waits, which
@@ -34,7 +45,7 @@ impl LargeFrame {
     pub fn block(&self, encoding: Encoding, id: Option<Id>, meter: &Arc<Meter>) -> &Arc<Block> {
         self.blocks[encoding as usize].get_or_init(|| {
             // The exact length is known only afterwards.
-            let _estimate = meter.charge(self.resp2().len());
+            let _estimate = meter.charge(self.least_len(encoding));
             let mut bytes = encoding.transcode(self.resp2(), id);
             bytes.shrink_to_fit();
             Arc::new(Block::new(bytes, meter))

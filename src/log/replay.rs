@@ -21,6 +21,11 @@ pub trait Replay: Send {
         encoding: Encoding,
         budget: &mut Budget,
     ) -> Poll<Option<Piece>>;
+
+    /// What it keeps alive for pieces that it has yet to give, as if it shared nothing.
+    fn pinned_bytes(&self) -> usize {
+        0
+    }
 }
 
 /// Bytes on their way to a socket.

@@ -187,6 +187,12 @@ fn put_field(out: &mut Vec<u8>, name: &str, value: &[u8]) {
     out.push(b'"');
 }
 
+/// No more than a message with this payload takes as an event. Escapes can make it six times as long.
+pub fn least_event_len(payload: &[u8]) -> usize {
+    let is_long_escape = |byte: &&u8| **byte < b' ' && !matches!(byte, b'\n' | b'\r' | b'\t');
+    payload.len() + str::from_utf8(payload).map_or(0, |_| 5 * payload.iter().filter(is_long_escape).count())
+}
+
 fn put_escaped(out: &mut Vec<u8>, text: &[u8]) {
     let is_special = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b'\\');
     for piece in text.chunks(32) {

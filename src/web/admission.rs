@@ -3,7 +3,9 @@
 use std::future::poll_fn;
 use std::io::IoSlice;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
+
+use tokio::sync::Notify;
 
 use super::http::{BodyLength, Head, Persistence, Response};
 use super::problem::Status;
@@ -18,6 +20,10 @@ use crate::stats::Throttle;
 const ACCEPTS_PER_TURN: usize = 4;
 
 const READ_BYTES: usize = 4096;
+
+/// Browsers open connections ahead and send nothing. Such a one makes way after this long, if others wait.
+const PATIENCE_IN_A_CROWD: Duration = Duration::from_millis(50);
+static CROWDED: Notify = Notify::const_new();
 
 pub async fn accept_for_ever(port: Arc<Port>, listener: Listener) {
     let (hub, failures) = (&port.hub, Throttle::default());
@@ -37,9 +43,15 @@ pub async fn accept_for_ever(port: Arc<Port>, listener: Listener) {
 /// error status, and that stops an `EventSource` for good.
 async fn turn_away(port: &Arc<Port>, socket: Socket, origin: Origin) {
     port.hub.stats().local().connections_refused.add(1);
+    if PATIENT_REFUSALS.available_permits() == 0 {
+        CROWDED.notify_one();
+    }
     let (permit, own_port) = (PATIENT_REFUSALS.acquire().await, Arc::clone(port));
     port.hub.spawn(move |_| async move {
-        let _ = tokio::time::timeout(PATIENCE, answer_one_request(&own_port, &socket, &origin)).await;
+        tokio::select! {
+            _ = tokio::time::timeout(PATIENCE, answer_one_request(&own_port, &socket, &origin)) => {}
+            () = async { tokio::time::sleep(PATIENCE_IN_A_CROWD).await; CROWDED.notified().await } => {}
+        }
         drop((socket, permit));
     });
 }

@@ -131,7 +131,9 @@ impl Connection {
             if timer.as_mut().poll(context).is_ready() {
                 return Poll::Ready(Ok(Wake::Deadline));
             }
-            if wait.reads { self.poll_read(context).map_ok(|()| Wake::Input) } else { Poll::Pending }
+            // A relay that is stopping could only refuse what it read.
+            let reads = wait.reads && !self.hub().lifecycle().is_input_paused();
+            if reads { self.poll_read(context).map_ok(|()| Wake::Input) } else { Poll::Pending }
         })
         .await
     }

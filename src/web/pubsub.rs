@@ -55,7 +55,9 @@ impl From<Rejection> for Problem {
             Rejection::ReservedForNodes => Status::Forbidden,
             // The upstream's own words may name its address or its users, which are not for strangers.
             Rejection::Upstream(Refusal(reply)) => {
-                return if reply.starts_with(DOWN) || *reply == Rejection::ShuttingDown.reply() {
+                return if *reply == Rejection::ShuttingDown.reply() {
+                    Rejection::ShuttingDown.into()
+                } else if reply.starts_with(DOWN) {
                     Status::Unavailable.because("the link to the upstream is down")
                 } else {
                     Status::Forbidden.because("the upstream refuses this name")

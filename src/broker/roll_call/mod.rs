@@ -229,11 +229,18 @@ impl Participant<'_> {
         let reply = match body {
             Body::Hello if !is_own => Body::Here,
             Body::Gone(node) if node == *own_id => Body::Here,
+            Body::Gone(node) if node == sender => {
+                roster.lock().remove_for_good(node);
+                return None;
+            }
             Body::Gone(node) => {
                 roster.lock().remove(node);
                 return None;
             }
             Body::Question { number, kind, names } => {
+                if is_own {
+                    roster.lock().await_present_nodes(number);
+                }
                 Body::Answer { asker: sender, number, counts: self.count_here(kind, &names) }
             }
             Body::Answer { asker, number, counts } if asker == *own_id => {

@@ -12,6 +12,8 @@ const NODES_MAX: usize = 10_000;
 pub struct Roster {
     /// Without this node.
     others: AHashSet<NodeId>,
+    /// Those that said goodbye. An answer of theirs that was on its way does not bring them back.
+    left: AHashSet<NodeId>,
     questions: AHashMap<u64, Answers>,
     next_number: u64,
 }
@@ -19,19 +21,39 @@ pub struct Roster {
 struct Answers {
     sums: Vec<usize>,
     answered: AHashSet<NodeId>,
+    /// The others that were there when the question went round. One that came later never heard it.
+    awaited: AHashSet<NodeId>,
     progress: watch::Sender<()>,
 }
 
 impl Roster {
     pub fn add(&mut self, node: NodeId) {
-        if self.others.len() < NODES_MAX {
+        if self.others.len() < NODES_MAX && !self.left.contains(&node) {
             self.others.insert(node);
         }
     }
 
     pub fn remove(&mut self, node: NodeId) {
         if self.others.remove(&node) {
-            self.questions.values().for_each(|answers| answers.progress.send_replace(()));
+            for answers in self.questions.values_mut() {
+                answers.awaited.remove(&node);
+                answers.progress.send_replace(());
+            }
+        }
+    }
+
+    pub fn remove_for_good(&mut self, node: NodeId) {
+        self.remove(node);
+        if self.left.len() == NODES_MAX {
+            self.left.clear();
+        }
+        self.left.insert(node);
+    }
+
+    /// Call it when this node's own question comes back.
+    pub fn await_present_nodes(&mut self, number: u64) {
+        if let Some(answers) = self.questions.get_mut(&number) {
+            answers.awaited.clone_from(&self.others);
         }
     }
 
@@ -39,8 +61,10 @@ impl Roster {
     pub fn open(&mut self, names: usize) -> (u64, watch::Receiver<()>) {
         let (progress, receiver) = watch::channel(());
         self.next_number += 1;
-        self.questions
-            .insert(self.next_number, Answers { sums: vec![0; names], answered: AHashSet::new(), progress });
+        self.questions.insert(
+            self.next_number,
+            Answers { sums: vec![0; names], answered: AHashSet::new(), awaited: AHashSet::new(), progress },
+        );
         (self.next_number, receiver)
     }
 
@@ -61,7 +85,8 @@ impl Roster {
 
     /// The other nodes that have not answered.
     pub fn missing(&self, number: u64) -> impl Iterator<Item = NodeId> {
-        self.others.difference(&self.questions[&number].answered).copied()
+        let answers = &self.questions[&number];
+        answers.awaited.difference(&answers.answered).copied()
     }
 
     pub fn sums(&self, number: u64) -> Vec<usize> {
@@ -70,5 +95,22 @@ impl Roster {
 
     pub fn close(&mut self, number: u64) {
         self.questions.remove(&number);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_question_waits_for_no_node_that_came_after_it_or_has_left() {
+        let mut roster = Roster::default();
+        [1, 2].into_iter().for_each(|node| roster.add(node));
+        roster.remove_for_good(2);
+        roster.add(2);
+        let (number, _progress) = roster.open(1);
+        roster.await_present_nodes(number);
+        roster.add(3);
+        assert_eq!(Vec::from_iter(roster.missing(number)), [1]);
     }
 }

@@ -21,7 +21,7 @@ pub fn feed(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
             "ERR HISTORYFEED must be a connection's first subscription, outside any transaction".into()
         );
     }
-    if !turn.hub.history().is_some_and(|history| history.rules().feed_words() == args[2..]) {
+    if turn.hub.history().is_none_or(|history| history.rules().feed_words() != args[2..]) {
         return Err("OTHERRULES this server has other 'history' settings".into());
     }
     let names = args[3..].iter().map(|&pattern| (Kind::Pattern, pattern.into())).collect();
@@ -33,6 +33,7 @@ pub fn feed(turn: &mut Turn<'_>, args: &[&[u8]]) -> Reply {
                     Edge::Name(kind, name) => recheck.after_join(hub, output, kind, name),
                     Edge::End => {
                         output.encoding = Some(Encoding::Numbered);
+                        output.takes_history = true;
                         output.replies.ok();
                         change.add_replay(output, Plan::feed(since), None);
                     }

@@ -19,6 +19,7 @@ pub struct EntriesReply {
     may_share: bool,
     /// Each with its place in the connection's replies.
     shared: Vec<(usize, Bytes)>,
+    pinned_bytes: usize,
 }
 
 impl EntriesReply {
@@ -40,7 +41,7 @@ impl EntriesReply {
             && !turn.replies().muted;
         turn.spend(count * SLICE_STEPS)?;
         turn.reserve_reply(if may_share { small_bytes } else { small_bytes + large_bytes })?;
-        Ok(Self { may_share, shared: Vec::new() })
+        Ok(Self { may_share, shared: Vec::new(), pinned_bytes: 0 })
     }
 
     /// Writes an array of all the entries.
@@ -51,6 +52,7 @@ impl EntriesReply {
 
     pub fn add(&mut self, replies: &mut Replies, slice: Slice) {
         if self.may_share && slice.as_ref().len() >= SHARED_SLICE_BYTES_MIN {
+            self.pinned_bytes += slice.chunk_bytes();
             self.shared.push((replies.bytes.len(), slice.into_bytes()));
         } else {
             replies.encoded(slice.as_ref());
@@ -58,6 +60,6 @@ impl EntriesReply {
     }
 
     pub fn finish(self, turn: &mut Turn<'_>) {
-        turn.session.output.share(self.shared);
+        turn.session.output.share(self.shared, self.pinned_bytes);
     }
 }

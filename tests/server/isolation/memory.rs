@@ -92,3 +92,38 @@ fn a_batch_of_many_small_messages_is_not_refused_far_below_the_cap() {
         server.client().call_args(["MPUBLISH", "c"].into_iter().chain(std::iter::repeat_n("x", 40_000)));
     assert_eq!(reply.integer(), 40_000);
 }
+
+#[test]
+fn messages_that_a_write_interval_holds_get_nobody_closed() {
+    let server = Server::with(&CAP).args(&["--write-interval", "10000"]).start();
+    let (mut publisher, payload) = (server.client(), vec![b'x'; 90_000]);
+    let mut listeners: Vec<_> = (0..100).map(|channel| subscriber(&server, &channel.to_string())).collect();
+    for _ in 0..2 {
+        (0..100).for_each(|channel| assert_eq!(publisher.publish(&channel.to_string(), &payload), 1));
+    }
+    assert!(publisher.info("mem_clients_normal") < CAP_BYTES);
+    assert_eq!(publisher.info("evicted_clients"), 0);
+    publisher.check("CONFIG SET write-interval 0", "OK");
+    listeners
+        .iter_mut()
+        .for_each(|listener| (0..2).for_each(|_| assert!(listener.read_raw().len() > 90_000)));
+}
+
+#[test]
+fn a_reader_is_charged_for_the_history_that_its_unread_reply_keeps_alive() {
+    let server = Server::start(&["--history", "k*", "1000", "0"]);
+    let (mut admin, mut reader) = (server.client(), Client::narrow(server.address()));
+    let channels: Vec<_> = (0..800).map(|channel| format!("k{channel}")).collect();
+    for channel in &channels {
+        admin.call_args(["MPUBLISH", channel].into_iter().chain([&*"x".repeat(600); 12]));
+    }
+    let id = reader.call("CLIENT ID");
+    reader.send(&format!("XREAD STREAMS {} {}", channels.join(" "), vec!["+"; channels.len()].join(" ")));
+    eventually("it holds far more than it has yet to read", || {
+        let line = admin.call(&format!("CLIENT LIST ID {id}"));
+        let field = |name| {
+            line.text().split(' ').find_map(|field| field.strip_prefix(name)).unwrap().parse::<u64>().unwrap()
+        };
+        field("omem=") > 0 && field("tot-mem=") > 3 * field("omem=")
+    });
+}
