@@ -53,6 +53,8 @@ struct OpenRun {
 
 /// What one slice took from the log.
 pub struct Taken {
+    /// Only those with messages. The others bring writes of their own, and make no later write larger:
+    /// if they shortened the slices, a crowd that joins would fill the queue faster than it is written.
     pub entries: usize,
     pub is_at_end: bool,
 }
@@ -97,11 +99,16 @@ impl Slice<'_> {
             if !self.may_take_more() || self.lane.queue.read_ahead_bytes() > READ_AHEAD_BYTES_MAX {
                 break false;
             }
-            if cursor.read(|entry| self.take_entry(entry)).is_none() {
+            let mut has_messages = false;
+            let read = cursor.read(|entry| {
+                has_messages = !entry.runs.is_empty();
+                self.take_entry(entry)
+            });
+            if read.is_none() {
                 break true;
             }
             self.lane.queue.place.log_position = cursor.position();
-            entries += 1;
+            entries += usize::from(has_messages);
         };
         let age_max = self.lane.queue.len() / ROUND_WRITES_PER_OPEN_WRITE;
         if self.lane.intake.open_run.as_ref().is_some_and(|open| open.age_in_writes >= age_max) {

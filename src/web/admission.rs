@@ -17,7 +17,7 @@ use crate::stats::Throttle;
 
 /// Newcomers are let in a few at a time, between the lanes' writes. The rest of a crowd waits in the
 /// kernel's queue, where it delays nobody.
-const ACCEPTS_PER_TURN: usize = 4;
+const ACCEPTS_PER_TURN: usize = 2;
 
 const READ_BYTES: usize = 4096;
 

@@ -201,3 +201,17 @@ fn messages_past_the_size_of_an_entry_are_encoded_by_the_lane() {
     harness.run();
     assert!(peers.iter().all(|&peer| harness.verdict(peer) == Verdict::default()));
 }
+
+#[test]
+fn a_crowd_that_joins_leaves_no_queue_for_the_others_to_wait_behind() {
+    let mut harness = Harness::new(1, 1);
+    for _ in 0..200 {
+        for _ in 0..4 {
+            let peer = harness.attach(usize::MAX, [0]);
+            harness.reply(peer, b"+OK\r\n");
+            harness.append();
+        }
+        harness.run_slice(0, 32);
+    }
+    assert_eq!(harness.run(), 1);
+}
