@@ -43,6 +43,16 @@ fn web_subscribers_run_clean_whether_parsed_or_counted() {
 }
 
 #[test]
+fn readers_of_kept_channels_run_clean_whether_parsed_or_skimming() {
+    for (shape, parsed) in [("broadcast", 2), ("chatty --channels 3", 20)] {
+        let document =
+            finish(&mut command(&format!("{shape} --subscribers 20 --via xread --json {BRIEF}")), 0).json();
+        assert_eq!(document["result"]["parsed_subscribers"], parsed);
+        assert!(document["result"]["deliveries"].as_u64().unwrap() > 0, "{shape}");
+    }
+}
+
+#[test]
 fn compare_writes_results_a_log_and_a_report() {
     let directory = tempfile::tempdir().unwrap();
     let cases = "large,pair,broadcast+churn,publish+suffixes,rate/100,fanout/10,payload/16,load/100";

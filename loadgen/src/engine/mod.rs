@@ -106,7 +106,7 @@ pub fn replay(
 ) -> Result<Outcome> {
     assert_eq!(workload.via, Via::Xread, "only a stream can be read later");
     let length = Length::Messages(0);
-    let options = Options { warmup: Duration::ZERO, length, threads: 1, verify: Verify::All };
+    let options = Options { warmup: Duration::ZERO, length, threads: 1, verify: Verify::Sample };
     stage(endpoint, workload, options, |driver, threads| {
         driver.publishers.publish_unread(messages, || driver.progress.now_nanos(), endpoint.patience)?;
         before_reading()?;

@@ -30,7 +30,7 @@ pub fn ensure_kept(endpoint: &Endpoint, workload: &Workload) -> Result<()> {
     anyhow::bail!("no channel was kept")
 }
 
-/// Every reader fetches the same messages at once, and parses them all.
+/// Every reader fetches the same messages at once.
 pub fn replay(endpoint: &Endpoint, server: Process, workload: &Workload, messages: u64) -> Result<Sample> {
     // Redis builds the replies of hundreds of readers before it writes one.
     let endpoint = &Endpoint { patience: 3 * endpoint.patience, ..endpoint.clone() };
