@@ -162,3 +162,34 @@ impl<'a> Pages<'a> {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::net::TcpListener;
+
+    use super::*;
+    use crate::kind::Kind;
+
+    #[test]
+    fn a_hole_and_a_repeat_are_counted_and_the_last_id_is_kept() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let endpoint = Endpoint::new(listener.local_addr().unwrap(), Kind::Fanwire);
+        let server = std::thread::spawn(move || {
+            let (mut socket, _) = listener.accept().unwrap();
+            let message =
+                |number| format!(r#"{{"type":"message","data":"{}"}}"#, payload(number, Duration::ZERO));
+            let events = [message(0), message(2), message(2), r#"{"type":"ready","id":"7-3"}"#.to_owned()];
+            socket.write_all(b"HTTP/1.1 101 Switching\r\n\r\n").unwrap();
+            for event in events {
+                socket.write_all(&web::delivery(Via::Websocket, event.as_bytes())).unwrap();
+            }
+            socket
+        });
+        let mut pages = Pages::new(&endpoint, 1, Instant::now()).unwrap();
+        pages.connect().unwrap();
+        assert_eq!(pages.faults, Faults { lost: 1, duplicated: 1, ..Faults::default() });
+        assert_eq!((pages.positions[0].id.as_str(), pages.missing(5)), ("7-3", 2));
+        server.join().unwrap();
+    }
+}
