@@ -124,10 +124,13 @@ fn fill(store: &mut Store, pieces: &[Vec<u8>], now: Millis) {
 const CHANNELS: [&str; 6] = ["a1", "a2", "b1", "b2", "c", "a-name-that-is-too-long-to-be-held-inline"];
 const RULES: [(&str, u64, u64); 3] = [("a*", 200, 0), ("b*", 30, 2), ("c", 1, 0)];
 
+/// A number, a time and a payload.
+type Published = (u64, Millis, Vec<u8>);
+
 /// Everything that was ever published.
 #[derive(Default)]
 struct Model {
-    channels: BTreeMap<&'static str, Vec<(u64, Millis, Vec<u8>)>>,
+    channels: BTreeMap<&'static str, Vec<Published>>,
     now: Millis,
 }
 

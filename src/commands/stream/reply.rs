@@ -13,6 +13,10 @@ const SHARED_REPLY_BYTES_MIN: usize = 8 * 1024;
 /// A shorter slice is copied, since it would take about as long to point at it.
 const SHARED_SLICE_BYTES_MIN: usize = 512;
 
+/// Writing a longer reply takes tens of microseconds. It waits for a busy turn, so that a thousand readers who
+/// are far behind do not all stand in front of a quick request.
+const QUICK_REPLY_BYTES_MAX: usize = 64 * 1024;
+
 const SLICE_STEPS: usize = 30;
 
 pub struct EntriesReply {
@@ -39,6 +43,9 @@ impl EntriesReply {
             && !turn.session.output.is_attached()
             && !turn.is_in_exec()
             && !turn.replies().muted;
+        if may_share && large_bytes > QUICK_REPLY_BYTES_MAX {
+            turn.allowance.leave_quick_pace_for(usize::MAX)?;
+        }
         turn.spend(count * SLICE_STEPS)?;
         turn.reserve_reply(if may_share { small_bytes } else { small_bytes + large_bytes })?;
         Ok(Self { may_share, shared: Vec::new(), pinned_bytes: 0 })
