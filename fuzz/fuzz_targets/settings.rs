@@ -1,7 +1,7 @@
 //! Any text loads or is refused, and CRLF line ends change neither the verdict nor a value.
 #![no_main]
 
-use fanwire::internals::{Users, settings_from_text};
+use fanwire::internals::settings_from_text;
 
 /// Every setting with its value, or the error.
 fn load(text: &[u8]) -> Result<Vec<(String, Vec<u8>)>, String> {
@@ -10,7 +10,7 @@ fn load(text: &[u8]) -> Result<Vec<(String, Vec<u8>)>, String> {
     loaded.settings.maxmemory_clients_bytes();
     // The fuzzer must not choose a file to read.
     if loaded.settings.aclfile.is_none() {
-        Users::from_settings(&loaded.settings).map_err(|error| error.to_string())?;
+        loaded.settings.load_users().map_err(|error| error.to_string())?;
     }
     Ok(loaded.settings.get(&[b"*"]))
 }

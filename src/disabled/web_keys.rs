@@ -1,5 +1,6 @@
 //! Stands in for `web_keys`.
 
+use std::convert::Infallible;
 use std::sync::Arc;
 
 use crate::settings::Settings;
@@ -8,12 +9,14 @@ use crate::tls;
 #[derive(Clone)]
 pub struct WebKeys {
     pub tls: Option<Arc<tls::ServerConfig>>,
+    /// Always empty.
+    pub public_keys: Vec<Infallible>,
 }
 
 impl WebKeys {
     pub fn load(settings: &Settings) -> Result<Self, String> {
         let setting = match (settings.web.port, settings.web.tls_port) {
-            (0, 0) => return Ok(Self { tls: None }),
+            (0, 0) => return Ok(Self { tls: None, public_keys: Vec::new() }),
             (0, _) => "https-port",
             _ => "http-port",
         };

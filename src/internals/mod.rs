@@ -1,6 +1,5 @@
 //! The private items that the benches and the fuzz targets use. No release promises to keep them.
 
-pub use crate::access::Users;
 pub use crate::budget::Budget;
 pub use crate::protocol::frame::{Frame, Via};
 pub use crate::protocol::{Args, Parsed, Parser, RequestLimits};
