@@ -199,7 +199,8 @@ impl SharedLane {
                 };
                 match &mut holder {
                     Holder::Task(own_alarm) => {
-                        (**own_alarm, *alarm) = (wanted, wanted);
+                        **own_alarm = wanted;
+                        *alarm = wanted;
                         true
                     }
                     // Only the task has a timer. An alarm that has rung is of no more use.

@@ -1,9 +1,10 @@
 //! The messages that several of a lane's subscribers wait for, each held once.
 //!
-//! Each subscriber list has feeds of its own, one for each encoding in use, and a subscriber has
-//! one reader in each feed that holds something for it. So a backlog costs the same however many
-//! messages it holds and however its channels interleave, and it keeps alive no other channel's
-//! bytes. Only the lane touches its store, so all counts are plain integers.
+//! Runs may spend one round in the [`Journal`]. Otherwise each subscriber list has feeds of its own,
+//! one for each encoding in use, and a subscriber has one reader in each feed that holds something
+//! for it. So a backlog costs the same however many messages it holds and however its channels
+//! interleave, and it keeps alive no other channel's bytes. Only the lane touches its store, so all
+//! counts are plain integers.
 
 use ahash::HashMap;
 use slab::Slab;

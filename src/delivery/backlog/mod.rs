@@ -23,6 +23,7 @@ use crate::protocol::Encoding;
 const SPAN_STEPS: usize = 8;
 const READER_STEPS: usize = 40;
 
+/// The room for notes that a backlog starts with.
 const NOTES_MIN: usize = 16;
 
 /// Its length is not here but in its [`Tally`](super::subscriber::Tally).

@@ -46,14 +46,14 @@ struct Coverage {
 impl Simulation {
     fn new(seed: u64) -> Self {
         let (mut harness, mut random) = (Harness::new(LANES, CHANNELS), Rng::with_seed(seed));
-        let policy = if seed % 4 == 0 { SlowPolicy::Disconnect } else { SlowPolicy::DropOldest };
+        let policy = if seed.is_multiple_of(4) { SlowPolicy::Disconnect } else { SlowPolicy::DropOldest };
         let hard_bytes = LIMITS[seed as usize % LIMITS.len()];
         harness.set_limit(policy, hard_bytes);
         if random.u8(..4) == 0 {
             harness.settings.output_limits.pubsub.soft_bytes = 15_000;
             harness.settings.output_limits.pubsub.soft_time = Duration::from_secs(1);
         }
-        if seed % 3 == 0 {
+        if seed.is_multiple_of(3) {
             harness.settings.write_interval = Duration::from_millis(200);
         }
         // Only a long list has open runs, and a very long one never uses the journal.
@@ -74,7 +74,7 @@ impl Simulation {
             300..600 => _ = harness.run_slice(random.usize(..LANES), random.usize(1..8)),
             600..640 => self.run_and_check_limits(),
             // Every fourth peer keeps up.
-            640..740 if peer % 4 != 0 => {
+            640..740 if !peer.is_multiple_of(4) => {
                 let room = [0, 0, 1, 50, 700, 9000, 200_000, UNLIMITED][random.usize(..8)];
                 harness.peers[peer].sink.set_room(room);
             }
@@ -110,7 +110,7 @@ impl Simulation {
 
     fn attach(&mut self) {
         let channels = self.random.choose_multiple(0..CHANNELS, 1 + self.harness.peers.len() % 3);
-        let keeps_up = self.harness.peers.len() % 4 == 0;
+        let keeps_up = self.harness.peers.len().is_multiple_of(4);
         let peer =
             self.harness.attach(if keeps_up { UNLIMITED } else { self.random.usize(..2000) }, channels);
         self.harness.peers[peer].sink.state.lock().buffer_max = [0, 0, 500][self.random.usize(..3)];
