@@ -31,7 +31,7 @@ const KEPT_RATE_MIN: f64 = 0.8;
 const PERIODS_MAX: u32 = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Mode {
+enum BatchingMode {
     /// No interval, and no try for this many more periods.
     Immediate { periods_left: u32 },
     /// The interval has been in force for this many periods.
@@ -39,7 +39,7 @@ enum Mode {
 }
 
 pub struct Batching {
-    mode: Mode,
+    mode: BatchingMode,
     /// The periods to wait if the next try fails.
     pause: u32,
     period_start: Moment,
@@ -50,7 +50,7 @@ pub struct Batching {
 
 impl Batching {
     pub fn new() -> Self {
-        let mode = Mode::Immediate { periods_left: 0 };
+        let mode = BatchingMode::Immediate { periods_left: 0 };
         Self { mode, pause: 1, period_start: Moment(0), messages: 0, writes: 0, written_bytes: 0 }
     }
 
@@ -71,32 +71,32 @@ impl Batching {
         if now.since(self.period_start) >= PERIOD {
             self.end_period(now);
         }
-        if matches!(self.mode, Mode::Holding { .. }) { INTERVAL } else { Duration::ZERO }
+        if matches!(self.mode, BatchingMode::Holding { .. }) { INTERVAL } else { Duration::ZERO }
     }
 
     fn end_period(&mut self, now: Moment) {
         let rate = self.messages as f64 / now.since(self.period_start).as_secs_f64();
         let has_small_writes = self.written_bytes < self.writes * LARGE_WRITE_BYTES;
         self.mode = match self.mode {
-            Mode::Immediate { periods_left: 0 } if rate >= SUSTAINED_RATE_MIN && has_small_writes => {
-                Mode::Holding { periods: 0, rate_before: rate }
+            BatchingMode::Immediate { periods_left: 0 } if rate >= SUSTAINED_RATE_MIN && has_small_writes => {
+                BatchingMode::Holding { periods: 0, rate_before: rate }
             }
-            Mode::Immediate { periods_left } => {
-                Mode::Immediate { periods_left: periods_left.saturating_sub(1) }
+            BatchingMode::Immediate { periods_left } => {
+                BatchingMode::Immediate { periods_left: periods_left.saturating_sub(1) }
             }
-            Mode::Holding { periods: 0, rate_before } if rate < rate_before * KEPT_RATE_MIN => {
+            BatchingMode::Holding { periods: 0, rate_before } if rate < rate_before * KEPT_RATE_MIN => {
                 let periods_left = self.pause;
                 self.pause = (self.pause * 2).min(PERIODS_MAX);
-                Mode::Immediate { periods_left }
+                BatchingMode::Immediate { periods_left }
             }
-            Mode::Holding { periods, rate_before }
+            BatchingMode::Holding { periods, rate_before }
                 if rate < rate_before * KEPT_RATE_MIN || periods == PERIODS_MAX =>
             {
-                Mode::Immediate { periods_left: 0 }
+                BatchingMode::Immediate { periods_left: 0 }
             }
-            Mode::Holding { periods, rate_before } => {
+            BatchingMode::Holding { periods, rate_before } => {
                 self.pause = 1;
-                Mode::Holding { periods: periods + 1, rate_before }
+                BatchingMode::Holding { periods: periods + 1, rate_before }
             }
         };
         *self = Self { period_start: now, messages: 0, writes: 0, written_bytes: 0, ..*self };

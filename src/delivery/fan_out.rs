@@ -12,7 +12,7 @@ use std::sync::Arc;
 use super::backlog::Content;
 use super::chunk::{Encoded, FRAME_BYTES_MAX};
 use super::feed::Member;
-use super::journal;
+use super::journal::NOTED_RUN_BYTES_MAX;
 use super::lane::{Lane, Slice};
 use super::limits::hard_limit_bytes;
 use super::store::Store;
@@ -67,7 +67,7 @@ impl<'a> Resp2<'a> {
 }
 
 /// A run during its fan-out. It is transcoded when the first subscriber needs an encoding.
-pub struct Outgoing<'a> {
+pub struct PendingRun<'a> {
     resp2: Resp2<'a>,
     messages: usize,
     first_id: Option<Id>,
@@ -76,7 +76,7 @@ pub struct Outgoing<'a> {
     transcoded: [OnceCell<Vec<u8>>; Encoding::ALL.len()],
 }
 
-impl<'a> Outgoing<'a> {
+impl<'a> PendingRun<'a> {
     #[inline]
     pub fn new(resp2: Resp2<'a>, messages: usize, first_id: Option<Id>, published: Moment) -> Self {
         Self { resp2, messages, first_id, published, transcoded: Default::default() }
@@ -109,7 +109,7 @@ impl<'a> Outgoing<'a> {
 
 impl Slice<'_> {
     #[inline]
-    pub(super) fn fan_out(&mut self, list: &Subscribers, run: &Outgoing<'_>) {
+    pub(super) fn fan_out(&mut self, list: &Subscribers, run: &PendingRun<'_>) {
         self.lane.batching.count_messages(run.messages);
         self.lane.queue.place.sequence = self.lane.store.last_sequence();
         let limit_bytes = hard_limit_bytes(self.environment.settings.output_limits.pubsub);
@@ -125,9 +125,9 @@ impl Slice<'_> {
 
     /// One subscriber that lags can have a copy, but two must share a feed.
     #[inline]
-    fn suits_journal(&mut self, id: ListId, list: &Subscribers, run: &Outgoing<'_>) -> bool {
+    fn suits_journal(&mut self, id: ListId, list: &Subscribers, run: &PendingRun<'_>) -> bool {
         let Lane { store: Store { journal, .. }, queue, lagging, .. } = &mut *self.lane;
-        let suits = run.resp2.len() <= journal::RUN_BYTES_MAX
+        let suits = run.resp2.len() <= NOTED_RUN_BYTES_MAX
             && list.count() <= JOURNAL_SUBSCRIBERS_MAX
             && journal.is_quiet(id, queue.place.sequence, queue.round_start().sequence)
             && journal.has_room();
@@ -140,7 +140,7 @@ impl Slice<'_> {
         suits && lagging_in_list <= 1
     }
 
-    fn add_to_journal(&mut self, list: &Subscribers, run: &Outgoing<'_>) {
+    fn add_to_journal(&mut self, list: &Subscribers, run: &PendingRun<'_>) {
         let sequence = self.lane.store.next_sequence();
         // By encoding, the run in the journal and its length.
         let mut added = [None; Encoding::ALL.len()];
@@ -164,7 +164,7 @@ impl Slice<'_> {
     }
 
     /// Only a member that had read all of its feed needs more than an addition to its tally.
-    fn append_to_feeds(&mut self, id: ListId, list: &Subscribers, run: &Outgoing<'_>) {
+    fn append_to_feeds(&mut self, id: ListId, list: &Subscribers, run: &PendingRun<'_>) {
         let audience = self.lane.store.audience(id);
         if !self.lane.store.is_current(audience, list, self.lane.members_changed) {
             self.update_members(audience, list);
@@ -208,7 +208,7 @@ impl Slice<'_> {
 
     /// Makes a run an item of one subscriber's own. A large frame is still shared.
     #[inline]
-    fn copy(&mut self, index: usize, run: &Outgoing<'_>) {
+    fn copy(&mut self, index: usize, run: &PendingRun<'_>) {
         let lane = &mut *self.lane;
         let subscriber = &mut lane.subscribers[index];
         let encoded = run.encoded(subscriber.profile.encoding, &lane.meter, &mut self.budget);
@@ -220,7 +220,7 @@ impl Slice<'_> {
     /// A message that is larger than a subscriber's hard limit is never queued for it, however fast
     /// it reads. A backlog can hold only a few that come close, so those need no feed.
     #[cold]
-    fn offer_huge_message(&mut self, index: usize, run: &Outgoing<'_>) {
+    fn offer_huge_message(&mut self, index: usize, run: &PendingRun<'_>) {
         let limit_bytes = hard_limit_bytes(self.limit(index)).min(FRAME_BYTES_MAX);
         let encoding = self.lane.subscribers[index].profile.encoding;
         let mut len = match run.resp2 {

@@ -2,10 +2,10 @@
 
 use super::backlog::{Backlog, Content};
 use super::chunk::Encoded;
-use super::fan_out::{Outgoing, Resp2};
+use super::fan_out::{PendingRun, Resp2};
 use super::lane::Slice;
 use super::replaying::{PLACEHOLDER_BYTES, Replaying};
-use super::subscriber::{Standing, State, Subscriber, Tally};
+use super::subscriber::{Condition, State, Subscriber, Tally};
 use crate::budget::Budget;
 use crate::log::{
     Attachment, Cursor, Entry, Frames, Instruction, LargeFrame, Profile, RUN_BYTES_MAX, Replay, Run,
@@ -163,7 +163,7 @@ impl Slice<'_> {
     #[inline]
     fn take_run(&mut self, run: &Run, entry: &Entry) {
         let (first_id, published) = (self.lane.intake.first_id(run), entry.created);
-        let outgoing = |frames| Outgoing::new(frames, run.messages, first_id, published);
+        let pending = |frames| PendingRun::new(frames, run.messages, first_id, published);
         match &run.frames {
             Frames::Small(range) => {
                 let frames = &entry.small_frames[range.clone()];
@@ -173,17 +173,17 @@ impl Slice<'_> {
                     let open = OpenRun { to, frames, messages, first_id, published, age_in_writes: 0 };
                     self.lane.intake.open_run = Some(open);
                 } else {
-                    self.fan_out(&run.to, &outgoing(Resp2::Small(frames)));
+                    self.fan_out(&run.to, &pending(Resp2::Small(frames)));
                 }
             }
-            Frames::Large(frame) => self.fan_out(&run.to, &outgoing(Resp2::Large(frame))),
+            Frames::Large(frame) => self.fan_out(&run.to, &pending(Resp2::Large(frame))),
             // One message can match any number of patterns, and must not be encoded for each of
             // them after it has filled their subscriber's backlog.
             Frames::Unencoded(_) if !self.has_open_subscriber(&run.to) => {}
             Frames::Unencoded(message) => {
                 let frame = LargeFrame::new(message.frame(), &self.lane.meter);
                 self.budget.charge(Budget::steps_for_bytes(frame.resp2().len()));
-                self.fan_out(&run.to, &Outgoing::new(Resp2::of(&frame), 1, first_id, published));
+                self.fan_out(&run.to, &PendingRun::new(Resp2::of(&frame), 1, first_id, published));
             }
             Frames::UnknownLoss => self.announce_unknown_loss(&run.to),
         }
@@ -194,7 +194,8 @@ impl Slice<'_> {
         if self.lane.intake.open_run.is_some()
             && let Some(open) = self.lane.intake.open_run.take()
         {
-            let run = Outgoing::new(Resp2::Small(&open.frames), open.messages, open.first_id, open.published);
+            let run =
+                PendingRun::new(Resp2::Small(&open.frames), open.messages, open.first_id, open.published);
             self.fan_out(&open.to, &run);
         }
     }
@@ -222,7 +223,7 @@ impl Slice<'_> {
             sink,
             profile: Profile::default(),
             state: State::Idle,
-            standing: Standing::KeepsUp,
+            condition: Condition::KeepsUp,
             is_detached: false,
             backlog: Backlog::default(),
             waiting_since: None,
@@ -269,7 +270,9 @@ impl Slice<'_> {
         let sequence = subscriber.backlog.push_placeholder(&mut lane.store);
         let replay = Replaying::new(sequence, subscriber.profile.encoding, source);
         lane.store.recount(0, replay.held_bytes());
-        let Standing::Lagging(lag) = &mut subscriber.standing else { unreachable!("it has started to lag") };
+        let Condition::Lagging(lag) = &mut subscriber.condition else {
+            unreachable!("it has started to lag")
+        };
         lag.replays.push_back(replay);
         lane.tallies[index].bytes += PLACEHOLDER_BYTES;
         lane.queue.add_urgent(index, subscriber);

@@ -15,7 +15,7 @@ use crate::routing::ListId;
 use crate::system::prefetch::prefetch_value;
 
 /// A longer run is worth a feed.
-pub const RUN_BYTES_MAX: usize = 2048;
+pub const NOTED_RUN_BYTES_MAX: usize = 2048;
 
 const SEGMENT_BYTES: usize = 64 * 1024;
 

@@ -16,7 +16,7 @@ use super::mailbox::{Chore, Mailbox};
 use super::queue::WriteQueue;
 use super::rounds::RoundTimer;
 use super::store::Store;
-use super::subscriber::{State, Table, Tally};
+use super::subscriber::{State, SubscriberTable, Tally};
 use super::{Environment, WakerFactory};
 use crate::budget::{Budget, Charge, Meter};
 use crate::log::Cursor;
@@ -54,7 +54,7 @@ pub struct Lane {
     pub(super) intake: Intake,
     pub(super) store: Store,
     /// Both by slot index.
-    pub(super) subscribers: Table,
+    pub(super) subscribers: SubscriberTable,
     pub(super) tallies: Vec<Tally>,
     /// When a subscriber was last closed or settled. Feeds that got their members before that must
     /// get them again.
@@ -92,7 +92,7 @@ impl Lane {
             number,
             intake: Intake::default(),
             store: Store::default(),
-            subscribers: Table::default(),
+            subscribers: SubscriberTable::default(),
             tallies: Vec::new(),
             members_changed: 0,
             queue: WriteQueue::default(),

@@ -2,7 +2,7 @@
 
 use super::lane::Slice;
 use super::replaying::Replaying;
-use super::subscriber::{Standing, State};
+use super::subscriber::{Condition, State};
 use crate::client::CloseReason;
 use crate::settings::{OutputLimit, SlowPolicy};
 
@@ -45,10 +45,10 @@ impl Slice<'_> {
     pub(super) fn set_watermark(&mut self, index: usize) {
         let limit = self.limit(index);
         let tally = &mut self.lane.tallies[index];
-        tally.watermark = match self.lane.subscribers[index].standing {
-            Standing::KeepsUp => HEAVY_BYTES.min(hard_limit_bytes(limit) / 2),
-            Standing::Heavy => usize::MAX,
-            Standing::Lagging(_) => {
+        tally.watermark = match self.lane.subscribers[index].condition {
+            Condition::KeepsUp => HEAVY_BYTES.min(hard_limit_bytes(limit) / 2),
+            Condition::Heavy => usize::MAX,
+            Condition::Lagging(_) => {
                 let soft_bytes = Some(or_unlimited(limit.soft_bytes)).filter(|&soft| tally.bytes <= soft);
                 let next_report = tally.bytes + tally.bytes / REPORTS_PER_LENGTH;
                 next_report.min(hard_limit_bytes(limit)).min(soft_bytes.unwrap_or(usize::MAX))
@@ -87,19 +87,19 @@ impl Slice<'_> {
         if subscriber.client.closure().is_some() {
             return self.close(index);
         }
-        match subscriber.standing {
+        match subscriber.condition {
             // The lane's own batching must not be held against a subscriber. The limits apply only
             // if its socket then fails to take the backlog.
-            Standing::KeepsUp => {
+            Condition::KeepsUp => {
                 self.set_watermark(index);
                 let tally = self.lane.tallies[index];
                 if tally.bytes > tally.watermark {
-                    self.set_standing(index, Standing::Heavy);
+                    self.set_condition(index, Condition::Heavy);
                     self.lane.queue.add_urgent(index, &mut self.lane.subscribers[index]);
                 }
             }
-            Standing::Heavy => {}
-            Standing::Lagging(_) => {
+            Condition::Heavy => {}
+            Condition::Lagging(_) => {
                 self.apply_limits(index);
                 if self.lane.subscribers.state(index) != State::Closed {
                     self.report_backlog(index);
@@ -111,7 +111,7 @@ impl Slice<'_> {
 
     fn apply_limits(&mut self, index: usize) {
         let (limit, len) = (self.limit(index), self.lane.tallies[index].bytes);
-        let Standing::Lagging(lag) = &mut self.lane.subscribers[index].standing else { return };
+        let Condition::Lagging(lag) = &mut self.lane.subscribers[index].condition else { return };
         if len > hard_limit_bytes(limit) {
             self.enforce(index, limit.hard_bytes, CloseReason::OutputHardLimit);
         } else if len <= or_unlimited(limit.soft_bytes) {
@@ -173,7 +173,7 @@ impl Slice<'_> {
     /// Makes the length of a lagging subscriber's backlog known outside the lane.
     fn report_backlog(&mut self, index: usize) {
         let (client, len) = (&self.lane.subscribers[index].client, self.lane.tallies[index].bytes);
-        if let Standing::Lagging(lag) = &self.lane.subscribers[index].standing {
+        if let Condition::Lagging(lag) = &self.lane.subscribers[index].condition {
             // Only the first has been fetched from, and the others hold little.
             client.pinned_bytes.set(lag.replays.front().map_or(0, Replaying::pinned_bytes));
         }

@@ -78,7 +78,7 @@ struct Claimed {
 type HeldLane<'a> = Held<'a, Claimed>;
 
 /// Who holds a lane's claim.
-enum Holder<'a> {
+enum Runner<'a> {
     Publisher,
     /// With the time at which it must wake, if it lets go of the lane.
     Task(&'a mut Option<Moment>),
@@ -126,7 +126,7 @@ impl Lanes {
         for lane in lanes.iter().map(|lane| &*self.0[lane]) {
             let held = lane.claim.notify();
             if let Some(unfinished) =
-                held.and_then(|held| lane.run(held, Holder::Publisher, environment, &mut writes_left))
+                held.and_then(|held| lane.run(held, Runner::Publisher, environment, &mut writes_left))
             {
                 unfinished.hand_over();
             }
@@ -161,10 +161,10 @@ impl Lanes {
             let mut alarm = None;
             loop {
                 with_environment(&mut |environment| {
-                    let (holder, mut writes_left) = (Holder::Task(&mut alarm), SLICE_WRITES_MAX);
+                    let (runner, mut writes_left) = (Runner::Task(&mut alarm), SLICE_WRITES_MAX);
                     unfinished = unfinished
                         .take()
-                        .and_then(|held| lane.run(held, holder, environment, &mut writes_left));
+                        .and_then(|held| lane.run(held, runner, environment, &mut writes_left));
                 });
                 if unfinished.is_none() {
                     break;
@@ -186,7 +186,7 @@ impl SharedLane {
     fn run<'a>(
         &self,
         mut held: HeldLane<'a>,
-        mut holder: Holder<'_>,
+        mut runner: Runner<'_>,
         environment: Environment<'_>,
         writes_left: &mut usize,
     ) -> Option<HeldLane<'a>> {
@@ -197,14 +197,14 @@ impl SharedLane {
                     Needs::SliceAt(time) => Some(time),
                     Needs::AnotherSlice => return false,
                 };
-                match &mut holder {
-                    Holder::Task(own_alarm) => {
+                match &mut runner {
+                    Runner::Task(own_alarm) => {
                         **own_alarm = wanted;
                         *alarm = wanted;
                         true
                     }
                     // Only the task has a timer. An alarm that has rung is of no more use.
-                    Holder::Publisher => wanted.is_none_or(|time| {
+                    Runner::Publisher => wanted.is_none_or(|time| {
                         alarm.is_some_and(|alarm| alarm <= time && alarm > (environment.clock)())
                     }),
                 }

@@ -18,7 +18,7 @@ pub struct Subscriber {
     pub sink: Arc<dyn Sink>,
     pub profile: Profile,
     pub state: State,
-    pub standing: Standing,
+    pub condition: Condition,
     /// The slot is given up as soon as the backlog is empty.
     pub is_detached: bool,
     pub backlog: Backlog,
@@ -56,7 +56,7 @@ pub enum State {
 
 /// Whose fault a subscriber's backlog is. Each backlog starts as `KeepsUp`, and can only move down
 /// this list until it is empty again.
-pub enum Standing {
+pub enum Condition {
     /// The lane's: the subscriber merely waits for its turn.
     KeepsUp,
     /// Also the lane's, and so large that the lane takes up nothing more until it is written.
@@ -76,7 +76,7 @@ pub struct Lag {
 impl Subscriber {
     #[inline]
     pub fn is_lagging(&self) -> bool {
-        matches!(self.standing, Standing::Lagging(_))
+        matches!(self.condition, Condition::Lagging(_))
     }
 }
 
@@ -91,9 +91,9 @@ pub struct Tally {
 
 /// A lane's subscribers, by slot index. Indexing one that is not there panics.
 #[derive(Default)]
-pub struct Table(Vec<Option<Subscriber>>);
+pub struct SubscriberTable(Vec<Option<Subscriber>>);
 
-impl Table {
+impl SubscriberTable {
     pub fn insert(&mut self, index: usize, subscriber: Subscriber) {
         if index >= self.0.len() {
             self.0.resize_with(index + 1, || None);
@@ -127,7 +127,7 @@ impl Table {
     }
 }
 
-impl Index<usize> for Table {
+impl Index<usize> for SubscriberTable {
     type Output = Subscriber;
 
     #[inline]
@@ -136,7 +136,7 @@ impl Index<usize> for Table {
     }
 }
 
-impl IndexMut<usize> for Table {
+impl IndexMut<usize> for SubscriberTable {
     #[inline]
     fn index_mut(&mut self, index: usize) -> &mut Subscriber {
         self.0[index].as_mut().expect("the slot is in use")

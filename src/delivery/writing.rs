@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker};
 use super::chunk::END;
 use super::lane::Slice;
 use super::replaying::{Fetched, PLACEHOLDER_BYTES, Replaying};
-use super::subscriber::{Lag, Standing, State, Subscriber, Tally};
+use super::subscriber::{Condition, Lag, State, Subscriber, Tally};
 use crate::client::{CloseReason, Sink};
 
 /// A write of this size takes as long as a small one, so it counts as one more in a slice.
@@ -18,7 +18,7 @@ const LAG_BYTES: usize = size_of::<Lag>() + 64;
 
 /// What came of one write.
 #[derive(Clone, Copy)]
-enum Outcome {
+enum WriteOutcome {
     /// The sink took all that it was offered.
     Taken(usize),
     /// It took only this much, or it holds bytes of its own that it could not pass on.
@@ -28,7 +28,7 @@ enum Outcome {
     Broken,
 }
 
-impl Outcome {
+impl WriteOutcome {
     #[inline]
     fn sent(self) -> usize {
         match self {
@@ -40,18 +40,18 @@ impl Outcome {
 
 /// Asking the reactor costs more than trying, so only a subscriber that lags has a waker.
 #[inline]
-fn write_to(sink: &dyn Sink, waker: Option<&Waker>, parts: &[IoSlice<'_>]) -> Outcome {
+fn write_to(sink: &dyn Sink, waker: Option<&Waker>, parts: &[IoSlice<'_>]) -> WriteOutcome {
     let result = match waker.map(|waker| sink.poll_write(&mut Context::from_waker(waker), parts)) {
         None => sink.try_write(parts),
         Some(Poll::Ready(result)) => result,
-        Some(Poll::Pending) => return Outcome::NotReady,
+        Some(Poll::Pending) => return WriteOutcome::NotReady,
     };
     let offered: usize = parts.iter().map(|part| part.len()).sum();
     match result {
-        Ok(written) if written.bytes < offered || written.needs_flush => Outcome::Short(written.bytes),
-        Ok(written) => Outcome::Taken(written.bytes),
-        Err(error) if error.kind() == ErrorKind::WouldBlock => Outcome::Short(0),
-        Err(_) => Outcome::Broken,
+        Ok(written) if written.bytes < offered || written.needs_flush => WriteOutcome::Short(written.bytes),
+        Ok(written) => WriteOutcome::Taken(written.bytes),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => WriteOutcome::Short(0),
+        Err(_) => WriteOutcome::Broken,
     }
 }
 
@@ -83,7 +83,7 @@ impl Slice<'_> {
             self.write_backlog(index)
         };
         match outcome {
-            Outcome::Taken(sent) => {
+            WriteOutcome::Taken(sent) => {
                 self.count_write(index, sent);
                 if self.lane.subscribers[index].backlog.is_empty() {
                     self.finish_backlog(index);
@@ -92,13 +92,13 @@ impl Slice<'_> {
                 }
             }
             // The next write is what registers the waker.
-            Outcome::Short(sent) => {
+            WriteOutcome::Short(sent) => {
                 self.count_write(index, sent);
                 self.start_lagging(index);
                 self.queue_again(index);
             }
-            Outcome::NotReady => self.lane.subscribers[index].state = State::Blocked,
-            Outcome::Broken => {
+            WriteOutcome::NotReady => self.lane.subscribers[index].state = State::Blocked,
+            WriteOutcome::Broken => {
                 self.lane.subscribers[index].client.close(CloseReason::Broken);
                 self.close(index);
             }
@@ -107,17 +107,17 @@ impl Slice<'_> {
     }
 
     #[inline]
-    fn write_backlog(&mut self, index: usize) -> Outcome {
+    fn write_backlog(&mut self, index: usize) -> WriteOutcome {
         let lane = &mut *self.lane;
-        let Subscriber { backlog, sink, standing, .. } = &mut lane.subscribers[index];
-        let (waker, bound) = match standing {
-            Standing::Lagging(lag) => {
+        let Subscriber { backlog, sink, condition, .. } = &mut lane.subscribers[index];
+        let (waker, bound) = match condition {
+            Condition::Lagging(lag) => {
                 (Some(&lag.waker), lag.replays.front().map_or(END, |next| next.sequence))
             }
-            Standing::KeepsUp | Standing::Heavy => (None, END),
+            Condition::KeepsUp | Condition::Heavy => (None, END),
         };
         let len = &mut lane.tallies[index].bytes;
-        let mut outcome = Outcome::NotReady;
+        let mut outcome = WriteOutcome::NotReady;
         backlog.send(
             (*len, bound),
             &mut lane.store,
@@ -134,9 +134,10 @@ impl Slice<'_> {
         outcome
     }
 
-    fn write_replay(&mut self, index: usize) -> Outcome {
+    fn write_replay(&mut self, index: usize) -> WriteOutcome {
         let lane = &mut *self.lane;
-        let Subscriber { backlog, sink, standing: Standing::Lagging(lag), .. } = &mut lane.subscribers[index]
+        let Subscriber { backlog, sink, condition: Condition::Lagging(lag), .. } =
+            &mut lane.subscribers[index]
         else {
             unreachable!("a subscriber with a replay lags")
         };
@@ -148,8 +149,8 @@ impl Slice<'_> {
         replay.remove_sent(outcome.sent());
         lane.store.recount(held_before, replay.held_bytes());
         match (fetched, outcome) {
-            (Fetched::NotReady, Outcome::Taken(0)) => return Outcome::NotReady,
-            (Fetched::Ended, Outcome::Taken(_)) => {
+            (Fetched::NotReady, WriteOutcome::Taken(0)) => return WriteOutcome::NotReady,
+            (Fetched::Ended, WriteOutcome::Taken(_)) => {
                 lane.store.recount(replay.held_bytes(), 0);
                 lag.replays.pop_front();
                 backlog.pop_placeholder(&mut lane.store);
@@ -193,8 +194,8 @@ impl Slice<'_> {
         }
         if subscriber.is_detached {
             self.close(index);
-        } else if !matches!(subscriber.standing, Standing::KeepsUp) {
-            self.set_standing(index, Standing::KeepsUp);
+        } else if !matches!(subscriber.condition, Condition::KeepsUp) {
+            self.set_condition(index, Condition::KeepsUp);
         }
     }
 
@@ -204,18 +205,18 @@ impl Slice<'_> {
             lane.subscribers[index].backlog.leave_journal(&mut lane.store, &lane.meter, &mut self.budget);
             let waker = (lane.new_waker)(index);
             let lag = Lag { waker, above_soft_limit_since: None, replays: VecDeque::new() };
-            self.set_standing(index, Standing::Lagging(Box::new(lag)));
+            self.set_condition(index, Condition::Lagging(Box::new(lag)));
         }
     }
 
-    /// The only place where a standing changes, so that the lane's counts of them stay true.
-    pub(super) fn set_standing(&mut self, index: usize, standing: Standing) {
+    /// The only place where a condition changes, so that the lane's counts of them stay true.
+    pub(super) fn set_condition(&mut self, index: usize, condition: Condition) {
         let lane = &mut *self.lane;
         let subscriber = &mut lane.subscribers[index];
-        match std::mem::replace(&mut subscriber.standing, standing) {
-            Standing::KeepsUp => {}
-            Standing::Heavy => lane.heavy_subscribers -= 1,
-            Standing::Lagging(lag) => {
+        match std::mem::replace(&mut subscriber.condition, condition) {
+            Condition::KeepsUp => {}
+            Condition::Heavy => lane.heavy_subscribers -= 1,
+            Condition::Lagging(lag) => {
                 lane.store
                     .recount(LAG_BYTES + lag.replays.iter().map(Replaying::held_bytes).sum::<usize>(), 0);
                 lane.lagging.swap_remove(&(index as u32));
@@ -225,10 +226,10 @@ impl Slice<'_> {
                 subscriber.client.wake();
             }
         }
-        match subscriber.standing {
-            Standing::KeepsUp => {}
-            Standing::Heavy => lane.heavy_subscribers += 1,
-            Standing::Lagging(_) => {
+        match subscriber.condition {
+            Condition::KeepsUp => {}
+            Condition::Heavy => lane.heavy_subscribers += 1,
+            Condition::Lagging(_) => {
                 lane.store.recount(0, LAG_BYTES);
                 lane.lagging.insert(index as u32);
             }
@@ -239,7 +240,7 @@ impl Slice<'_> {
 
     /// Discards the output and takes no more. The slot is given up once it is also detached.
     pub(super) fn close(&mut self, index: usize) {
-        self.set_standing(index, Standing::KeepsUp);
+        self.set_condition(index, Condition::KeepsUp);
         let lane = &mut *self.lane;
         let subscriber = &mut lane.subscribers[index];
         lane.queue.stop_holding(index, subscriber);

@@ -18,7 +18,7 @@ const FRAME_STEPS: usize = 8;
 const SLACK_BYTES_PER_READER: usize = 64;
 
 /// One pass over the start of a backlog.
-struct Pass<'a> {
+struct DropPass<'a> {
     backlog: &'a mut Backlog,
     store: &'a mut Store,
     budget: &'a mut Budget,
@@ -53,7 +53,8 @@ impl Backlog {
     ) -> usize {
         assert!(self.notes.is_empty(), "only a subscriber that lags has messages dropped");
         self.change(store, |backlog, store| {
-            Pass { backlog, store, budget, encoding, len, kept: Vec::new(), gap: 0, dropped: 0 }.run(target)
+            DropPass { backlog, store, budget, encoding, len, kept: Vec::new(), gap: 0, dropped: 0 }
+                .run(target)
         })
     }
 
@@ -63,7 +64,7 @@ impl Backlog {
     }
 }
 
-impl Pass<'_> {
+impl DropPass<'_> {
     fn run(mut self, target: usize) -> usize {
         let mut settled_readers = Vec::new();
         while self.backlog.first_shared() < self.backlog.settled {
