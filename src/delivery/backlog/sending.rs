@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Backlog, Content, Item, READER_STEPS, find_bound};
 use crate::budget::{Budget, Meter};
-use crate::delivery::chunk::{END, Reader, Sequence, Span};
+use crate::delivery::chunk::{Reader, Sequence, Span};
 use crate::delivery::gather::{Gather, WRITE_BYTES_MAX};
 use crate::delivery::merge::{Merger, Ties};
 use crate::delivery::store::{Reading, Store};
