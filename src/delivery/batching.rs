@@ -12,13 +12,14 @@ use std::time::Duration;
 
 use crate::system::clock::Moment;
 
-const INTERVAL: Duration = Duration::from_millis(3);
+/// Long enough for dozens of messages to each of a hundred subscribers, at the rate of one core.
+const INTERVAL: Duration = Duration::from_millis(4);
 
 /// The load is judged once in this time.
 const PERIOD: Duration = Duration::from_millis(10);
 
 /// Below this many messages a second for one lane, its writes are cheap enough as they are.
-const SUSTAINED_RATE_MIN: f64 = 100_000.0;
+const SUSTAINED_RATE_MIN: f64 = 50_000.0;
 
 /// Writes of this size would gain little by being larger.
 const LARGE_WRITE_BYTES: usize = 16 * 1024;

@@ -134,12 +134,12 @@ fn load(workers: usize, messages_per_step: usize, window: usize) -> (usize, usiz
 fn with_several_workers_only_a_sustained_load_is_batched() {
     let (messages, writes) = load(2, 20, usize::MAX);
     assert!(messages > 20 * writes, "{messages} messages took {writes} writes");
-    assert_eq!(load(2, 5, usize::MAX), (15_000, 15_000));
+    assert_eq!(load(2, 4, usize::MAX), (12_000, 12_000));
     assert_eq!(load(1, 20, usize::MAX), (60_000, 30_000));
 }
 
 #[test]
 fn batching_gives_way_to_publishers_that_wait_for_their_messages() {
     let (messages, _) = load(2, 20, 20);
-    assert!(messages > 50_000, "{messages} of 60,000 messages were published");
+    assert!(messages > 45_000, "{messages} of 60,000 messages were published");
 }
