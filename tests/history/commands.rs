@@ -175,6 +175,7 @@ fn slow_readers_share_their_replies_and_get_them_whole_and_in_order() {
         reader.send("ECHO before ; XRANGE a - + ; ECHO after");
         reader.expect("before");
     }
+    eventually("all have asked", || client.call("INFO commandstats").text().contains("xrange:calls=41,"));
     (0..100).for_each(|_| _ = client.publish("a", "newer"));
     for reader in &mut readers {
         assert!(reader.read() == expected);
