@@ -215,3 +215,20 @@ fn a_crowd_that_joins_leaves_no_queue_for_the_others_to_wait_behind() {
     }
     assert_eq!(harness.run(), 1);
 }
+
+#[test]
+fn messages_from_before_a_subscriber_asked_for_notices_stay_and_later_ones_are_dropped() {
+    let mut harness = Harness::new(1, 1);
+    harness.set_limit(SlowPolicy::DropOldest, 100_000);
+    harness.pad(0, 2000);
+    let peer = harness.attach(0, [0]);
+    for (hears_of_losses, messages) in [(false, 20), (true, 500)] {
+        harness.peers[peer].profile.hears_of_losses = hears_of_losses;
+        harness.reply(peer, b"+changed\r\n");
+        repeat(&mut harness, messages, |harness| harness.publish(0, 1000));
+    }
+    harness.open_sinks();
+    harness.run();
+    assert!(harness.dropped() > 400);
+    assert_eq!(harness.verdict(peer), Verdict { lost: harness.dropped(), outstanding: 0 });
+}
