@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-use super::{Hub, off_worker_if_many};
+use super::{Allocator, Hub, off_worker_if_many};
 use crate::client::{CloseReason, Origin};
 use crate::delivery::Chore;
 use crate::system::clock::Moment;
@@ -20,7 +20,7 @@ const RELEASING_TICKS: [u32; 2] = [1, 3];
 /// How long a worker that has given its memory back waits for the others to take their share.
 const WORKER_WAIT_MAX: Duration = Duration::from_millis(10);
 
-pub(super) async fn run(hub: &Hub, release_memory: Option<fn()>) {
+pub(super) async fn run(hub: &Hub, allocator: Option<Allocator>) {
     let lanes = &hub.data.lanes;
     let mut last_full_tick = Moment::now();
     let mut last_activity = activity(hub);
@@ -29,6 +29,10 @@ pub(super) async fn run(hub: &Hub, release_memory: Option<fn()>) {
         tokio::time::sleep(if lanes.lagging_subscribers() > 0 { LAGGING_TICK } else { TICK }).await;
         if lanes.lagging_subscribers() > 0 {
             lanes.request(Chore::CheckLimits);
+        }
+        // What the allocator keeps for reuse is not on the meter, and must not take the process past the cap.
+        if let Some(allocator) = allocator.filter(|_| hub.meter.used_bytes() > hub.meter.limit_bytes() / 8) {
+            (allocator.set_frugal)(true);
         }
         if last_full_tick.elapsed() < TICK {
             continue;
@@ -39,7 +43,7 @@ pub(super) async fn run(hub: &Hub, release_memory: Option<fn()>) {
         quiet_ticks = if activity == last_activity { quiet_ticks.saturating_add(1) } else { 0 };
         last_activity = activity;
         if RELEASING_TICKS.contains(&quiet_ticks) {
-            give_back_memory(hub, release_memory).await;
+            give_back_memory(hub, allocator).await;
         }
     }
 }
@@ -51,13 +55,14 @@ fn activity(hub: &Hub) -> u64 {
     (bytes + hub.data.log.position()) / (64 * 1024)
 }
 
-async fn give_back_memory(hub: &Hub, release_memory: Option<fn()>) {
+async fn give_back_memory(hub: &Hub, allocator: Option<Allocator>) {
     hub.data.lanes.request(Chore::Shrink);
     tokio::time::sleep(LAGGING_TICK).await;
     hub.data.log.reclaim();
     crate::sync::collect_garbage();
-    if let Some(release_memory) = release_memory {
-        run_on_each_worker(hub.settings().workers, release_memory);
+    if let Some(allocator) = allocator {
+        (allocator.set_frugal)(false);
+        run_on_each_worker(hub.settings().workers, allocator.release);
     }
 }
 

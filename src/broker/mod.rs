@@ -63,9 +63,17 @@ use upstream::UpstreamState;
 /// What belongs to the process, and so is left alone when the broker is a library.
 #[derive(Default)]
 pub struct Hooks {
-    /// Returns the memory that the calling thread has freed to the system.
-    pub release_memory: Option<fn()>,
+    pub allocator: Option<Allocator>,
     pub set_log_level: Option<Box<dyn Fn(LevelFilter) + Send + Sync>>,
+}
+
+/// How the process's allocator is made to give freed memory back to the system.
+#[derive(Clone, Copy)]
+pub struct Allocator {
+    /// Gives back what the calling thread has freed.
+    pub release: fn(),
+    /// Says whether memory must go back as soon as it is freed. Using it again then costs more.
+    pub set_frugal: fn(bool),
 }
 
 /// All that the connections of one server share.
@@ -116,7 +124,7 @@ impl Hub {
         for lane in 0..lanes {
             hub.spawn(move |hub| async move { hub.data.serve_lane(lane).await });
         }
-        hub.spawn(move |hub| async move { housekeeping::run(&hub, hooks.release_memory).await });
+        hub.spawn(move |hub| async move { housekeeping::run(&hub, hooks.allocator).await });
         hub.spawn(|hub| async move { hub.evictor.run(&hub).await });
         hub.start_history();
         hub

@@ -88,9 +88,11 @@ impl Hub {
             Lack::Budget | Lack::Memory | Lack::CurrentUser => {}
             Lack::Room(writer) => {
                 self.stats.local().publisher_pauses.add(1);
-                let _first_in_line = self.data.log.wait_for_room(writer).await;
+                let first_in_line = self.data.log.wait_for_room(writer).await;
                 if pace == Pace::Busy {
                     self.stats.local().busy_turns.add(1);
+                    // Kept through the turn, or all would pass the gate and then queue for the control plane.
+                    allowance.share = Some(first_in_line);
                     // For the same reason as after the wait for a share.
                     tokio::task::yield_now().await;
                 }

@@ -1,16 +1,27 @@
 //! The server's life as a process: its start, its signals and its shutdown.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
+use mimalloc::sys::mi_option_purge_delay;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::log_queue::LogQueue;
 use super::logging;
 use super::reload::Reloader;
-use crate::broker::Hooks;
+use crate::broker::{Allocator, Hooks};
 use crate::server::{self, Server};
 use crate::settings::{Loaded, Sources};
 use crate::system::os;
+
+const ALLOCATOR: Allocator = Allocator { release: || mimalloc::collect(true), set_frugal };
+
+/// mimalloc keeps freed pages for about a second, in which a busy server frees as much as its cap.
+fn set_frugal(is_frugal: bool) {
+    static USUAL_DELAY: LazyLock<std::ffi::c_long> =
+        LazyLock::new(|| mimalloc::option_get(mi_option_purge_delay));
+    let usual_delay = *USUAL_DELAY;
+    mimalloc::option_set(mi_option_purge_delay, if is_frugal { 0 } else { usual_delay });
+}
 
 pub fn serve(loaded: Loaded, sources: Sources, log: &LogQueue) -> Result<(), String> {
     let set_log_level = logging::start(&loaded.settings, log);
@@ -20,8 +31,7 @@ pub fn serve(loaded: Loaded, sources: Sources, log: &LogQueue) -> Result<(), Str
     }
     loaded.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     os::raise_open_file_limit();
-    let hooks =
-        Hooks { release_memory: Some(|| mimalloc::collect(true)), set_log_level: Some(set_log_level) };
+    let hooks = Hooks { allocator: Some(ALLOCATOR), set_log_level: Some(set_log_level) };
     let runtime = server::runtime(loaded.settings.workers)?;
     let outcome = runtime.block_on(run(loaded, sources, hooks, log.clone()));
     // A worker may be in the middle of something long, or hold a lane that a panic left taken.
