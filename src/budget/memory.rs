@@ -2,7 +2,7 @@
 //!
 //! It is kept under its limit in two ways. Above the limit, the clients that hold most are closed.
 //! That takes a moment, so growth is charged before it is allocated, and must wait or fail if it
-//! would pass the ceiling, which is a quarter higher.
+//! would pass the ceiling, which is an eighth higher.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -45,7 +45,7 @@ impl Meter {
     }
 
     fn ceiling_bytes(&self) -> usize {
-        self.limit_bytes().saturating_add(self.limit_bytes() / 4)
+        self.limit_bytes().saturating_add(self.limit_bytes() / 8)
     }
 
     pub fn is_over_ceiling(&self) -> bool {
@@ -59,7 +59,7 @@ impl Meter {
 
     /// Whether the meter is nearly at its ceiling, and some of that will soon be freed.
     pub fn is_about_to_fall(&self) -> bool {
-        self.used_bytes() > self.limit_bytes().saturating_add(self.limit_bytes() / 8)
+        self.used_bytes() > self.limit_bytes().saturating_add(self.limit_bytes() / 16)
             && (self.excess_bytes() > 0 || self.bytes[Holder::Work as usize].load(Relaxed) > 0)
     }
 

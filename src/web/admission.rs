@@ -15,25 +15,21 @@ use crate::client::{Origin, Sink};
 use crate::server::{Listener, PATIENCE, PATIENT_REFUSALS, Socket};
 use crate::stats::Throttle;
 
-/// Newcomers are let in a few at a time, between the lanes' writes. The rest of a crowd waits in the
-/// kernel's queue, where it delays nobody.
-const ACCEPTS_PER_TURN: usize = 2;
-
 const READ_BYTES: usize = 4096;
 
 /// Browsers open connections ahead and send nothing. Such a one makes way after this long, if others wait.
 const PATIENCE_IN_A_CROWD: Duration = Duration::from_millis(50);
 static CROWDED: Notify = Notify::const_new();
 
+/// Newcomers are let in one at a time, between the lanes' writes. The rest of a crowd waits in the
+/// kernel's queue, where it delays nobody.
 pub async fn accept_for_ever(port: Arc<Port>, listener: Listener) {
     let (hub, failures) = (&port.hub, Throttle::default());
     loop {
-        for _ in 0..ACCEPTS_PER_TURN {
-            let (socket, origin) = listener.accept(hub, &failures).await;
-            match hub.clients().admit(origin.clone()) {
-                Some(client) => connection::spawn(&port, socket, client),
-                None => turn_away(&port, socket, origin).await,
-            }
+        let (socket, origin) = listener.accept(hub, &failures).await;
+        match hub.clients().admit(origin.clone()) {
+            Some(client) => connection::spawn(&port, socket, client),
+            None => turn_away(&port, socket, origin).await,
         }
         tokio::task::yield_now().await;
     }

@@ -207,6 +207,10 @@ impl Connection {
         }
         self.input = Input::default();
         self.report_memory(0);
+        // Whoever has closed a client may be waiting for it to go.
+        if self.output.is_attached() && reason != CloseReason::Shutdown && !self.client().must_stop() {
+            self.port.wait_to_depart().await;
+        }
         let (socket, client) = (Arc::clone(&self.socket), Arc::clone(self.client()));
         let give_up = async {
             // A client that is blocked in a write of its own would never read its last output.

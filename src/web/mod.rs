@@ -31,11 +31,17 @@ use crate::server::Listener;
 use policy::Policy;
 use problem::{Problem, Status};
 
+/// Together they take about as long as one slice of a lane.
+const DEPARTURES_PER_TURN: usize = 8;
+
 /// The task of one listener for browsers.
 pub fn serve(hub: Arc<Hub>, listener: Listener) -> Pending<()> {
     let policy = ArcSwap::from_pointee(policy_of(&hub.config()));
     let scheme = if listener.has_tls() { "https" } else { "http" };
-    Box::pin(admission::accept_for_ever(Arc::new(Port { hub, scheme, policy }), listener))
+    Box::pin(admission::accept_for_ever(
+        Arc::new(Port { hub, scheme, policy, departures: Default::default() }),
+        listener,
+    ))
 }
 
 /// What the connections of one listener share.
@@ -44,6 +50,8 @@ struct Port {
     scheme: &'static str,
     /// As last derived from the configuration.
     policy: ArcSwap<Policy>,
+    /// Lines up those who leave, and counts them.
+    departures: tokio::sync::Mutex<usize>,
 }
 
 impl Port {
@@ -65,6 +73,15 @@ impl Port {
             return Err(Status::Unavailable.because("the link to the upstream is down"));
         }
         Ok(())
+    }
+
+    /// When a crowd leaves at once, the lanes get to write between every few of them.
+    async fn wait_to_depart(&self) {
+        let mut departures = self.departures.lock().await;
+        *departures += 1;
+        if departures.is_multiple_of(DEPARTURES_PER_TURN) {
+            tokio::task::yield_now().await;
+        }
     }
 
     fn note_refusal(&self, peer: &dyn std::fmt::Display, problem: &Problem) {

@@ -27,7 +27,7 @@ fn the_replies_of_a_transaction_cannot_pass_the_cap() {
     client.send("QUIT");
     // The listings at the ceiling are refused, and the client may then be closed for those before them.
     let received = client.read_to_end();
-    assert!((received.len() as u64) < CAP_BYTES + CAP_BYTES / 4);
+    assert!((received.len() as u64) < CAP_BYTES + CAP_BYTES / 8);
     assert!(server.client().info("total_error_replies") > 990);
     holder.expect_quiet();
 }
