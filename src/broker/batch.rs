@@ -8,7 +8,7 @@ use super::{Allowance, CONTROL_STEPS_MAX, Hub, Rejection, Stop};
 use crate::budget::{Budget, Exhausted};
 use crate::history::{RuleIndex, Rules};
 use crate::log::{ENCODED_BYTES_MAX, Entry, Run, Snapshot, UNENCODED_BYTES};
-use crate::protocol::frame::{Frame, Via};
+use crate::protocol::frame::Via;
 use crate::routing::{Kind, Routes, Slot, Subscribers, WARMED_LOOKUPS};
 use crate::stats::{Published, Stats};
 use crate::system::clock::Moment;
@@ -244,12 +244,8 @@ impl Routing<'_> {
             }
             let (channel, payload) = (message.channel(), message.payload());
             let kept = rule.map(|rule| entry.kept.push(channel, payload, rule));
-            let mut count = 0;
-            for &(via, list) in &lists {
-                entry.message(list, Frame { via, channel, payload }, kept, &self.hub.meter);
-                count += list.count();
-            }
-            counts.push(count);
+            entry.message(&lists, (channel, payload), kept, &self.hub.meter);
+            counts.push(lists.iter().map(|(_, list)| list.count()).sum());
             // A single frame is no larger than its request, which has passed the same limit.
             if entry.bytes() > bytes_max && (lists.len() > 1 || self.batch == Batch::Atomic) {
                 return Err(Rejection::TooLarge.into());

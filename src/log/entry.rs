@@ -95,16 +95,14 @@ pub enum Frames {
 
 pub struct Unencoded {
     via: OwnedVia,
-    channel: Part,
-    payload: Part,
+    parts: Parts,
 }
 
-/// A copy, with the addresses of its source. That stays put while an entry is built, so equal
-/// addresses mean equal bytes.
+/// One copy of a message, for all the lists that it is left unencoded for.
 #[derive(Clone)]
-struct Part {
-    bytes: Bytes,
-    source: Range<usize>,
+struct Parts {
+    channel: Bytes,
+    payload: Bytes,
 }
 
 enum OwnedVia {
@@ -120,7 +118,7 @@ impl Unencoded {
             OwnedVia::Shard => Via::Shard,
             OwnedVia::Pattern(pattern) => Via::Pattern(pattern),
         };
-        Frame { via, channel: &self.channel.bytes, payload: &self.payload.bytes }
+        Frame { via, channel: &self.parts.channel, payload: &self.parts.payload }
     }
 }
 
@@ -197,13 +195,34 @@ impl Entry {
         self.instructions.push((slot, instruction));
     }
 
-    /// Adds one message for one list. `kept` is as in a [`Run`].
+    /// Adds one message for each of its lists. `kept` is as in a [`Run`].
     #[inline]
-    pub fn message(&mut self, to: &Subscribers, frame: Frame<'_>, kept: Option<u32>, meter: &Arc<Meter>) {
+    pub fn message(
+        &mut self,
+        lists: &[(Via<'_>, &Subscribers)],
+        (channel, payload): (&[u8], &[u8]),
+        kept: Option<u32>,
+        meter: &Arc<Meter>,
+    ) {
+        let mut parts = None;
+        for &(via, to) in lists {
+            self.frame(to, Frame { via, channel, payload }, kept, &mut parts, meter);
+        }
+    }
+
+    #[inline]
+    fn frame(
+        &mut self,
+        to: &Subscribers,
+        frame: Frame<'_>,
+        kept: Option<u32>,
+        parts: &mut Option<Parts>,
+        meter: &Arc<Meter>,
+    ) {
         let len = frame.encoded_len();
         let start = self.small_frames.len();
         let frames = if start + self.other_bytes > ENCODED_BYTES_MAX && len > UNENCODED_BYTES {
-            self.leave_unencoded(frame)
+            self.leave_unencoded(frame, parts)
         } else if len >= LARGE_FRAME_BYTES_MIN {
             self.other_bytes += len;
             self.block_bytes += len;
@@ -249,22 +268,10 @@ impl Entry {
         }));
     }
 
-    /// Keeps the frame's parts, sharing those that the frame before it has too.
+    /// `parts` holds the copy of this frame's message, once there is one.
     #[cold]
-    fn leave_unencoded(&mut self, frame: Frame<'_>) -> Frames {
-        let previous = match self.runs.last() {
-            Some(Run { frames: Frames::Unencoded(previous), .. }) => Some(previous),
-            _ => None,
-        };
-        let mut keep = |part: &[u8], earlier: Option<&Part>| {
-            let source = part.as_ptr().addr()..part.as_ptr().addr() + part.len();
-            earlier.filter(|earlier| earlier.source == source).cloned().unwrap_or_else(|| {
-                self.other_bytes += part.len();
-                Part { bytes: Bytes::copy_from_slice(part), source }
-            })
-        };
-        let channel = keep(frame.channel, previous.map(|previous| &previous.channel));
-        let payload = keep(frame.payload, previous.map(|previous| &previous.payload));
+    fn leave_unencoded(&mut self, frame: Frame<'_>, parts: &mut Option<Parts>) -> Frames {
+        let parts = parts.get_or_insert_with(|| self.copy_parts(frame)).clone();
         let via = match frame.via {
             Via::Channel => OwnedVia::Channel,
             Via::Shard => OwnedVia::Shard,
@@ -274,6 +281,43 @@ impl Entry {
             }
         };
         self.other_bytes += size_of::<Unencoded>();
-        Frames::Unencoded(Box::new(Unencoded { via, channel, payload }))
+        Frames::Unencoded(Box::new(Unencoded { via, parts }))
+    }
+
+    /// Consecutive messages of one channel, as those of an `MPUBLISH` are, share its name too.
+    fn copy_parts(&mut self, frame: Frame<'_>) -> Parts {
+        let mut copy = |part: &[u8]| {
+            self.other_bytes += part.len();
+            Bytes::copy_from_slice(part)
+        };
+        let channel = match self.runs.last() {
+            Some(Run { frames: Frames::Unencoded(last), .. }) if last.parts.channel == frame.channel => {
+                last.parts.channel.clone()
+            }
+            _ => copy(frame.channel),
+        };
+        Parts { channel, payload: copy(frame.payload) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unencoded_messages_that_came_from_one_buffer_keep_their_own_bytes() {
+        let (meter, list) = (Meter::new(None), Subscribers::One(Slot::new(0, 0)));
+        let mut entry = Entry::new(Moment(0));
+        entry.add_bytes(ENCODED_BYTES_MAX + 1);
+        let mut buffer = [0; 2 * UNENCODED_BYTES];
+        for letter in [b'a', b'b'] {
+            buffer.fill(letter);
+            entry.message(&[(Via::Channel, &list)], buffer.split_at(8), None, &meter);
+        }
+        let first_bytes = entry.runs.iter().map(|run| match &run.frames {
+            Frames::Unencoded(message) => (message.frame().channel[0], message.frame().payload[0]),
+            _ => panic!("the entry was past the size for encoding"),
+        });
+        assert_eq!(first_bytes.collect::<Vec<_>>(), [(b'a', b'a'), (b'b', b'b')]);
     }
 }

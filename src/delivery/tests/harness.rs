@@ -196,7 +196,7 @@ impl Harness {
         let mut payload = self.messages.to_string().into_bytes();
         payload.append(&mut vec![b'.'; padding]);
         let frame = Frame { via: Via::Channel, channel: b"channel", payload: &payload };
-        self.entry.message(list, frame, None, &self.meter);
+        self.entry.message(&[(frame.via, list)], (frame.channel, frame.payload), None, &self.meter);
         if self.is_modelled {
             let encode = |encoding: Encoding| {
                 let mut bytes = Vec::new();
