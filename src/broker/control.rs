@@ -155,6 +155,7 @@ impl<'a> Change<'a> {
             return;
         }
         let slot = output.client.slot().unwrap_or_else(|| self.attach(output));
+        self.routes().warm_names(kind, std::iter::once(&**name));
         if output.client.subscriptions.insert(kind, name) {
             output.use_waiting_bytes(Subscriptions::bytes_for(kind, name));
             self.hub.control.subscriptions[kind as usize].add(1);
@@ -225,9 +226,7 @@ impl<'a> Change<'a> {
     ) -> SmallVec<[Name; 1]> {
         let mut names = SmallVec::<[Name; 1]>::new();
         output.client.subscriptions.remove_some(kind, count, &mut names);
-        if names.len() > 1 {
-            self.routes().warm_names(kind, names.iter().map(|name| &**name));
-        }
+        self.routes().warm_names(kind, names.iter().map(|name| &**name));
         names.iter().for_each(|name| self.remove_route(output, kind, name));
         output.update_charge();
         allowance.budget.charge(Self::steps_for(names.len(), names.iter().map(|name| name.len()).sum()));

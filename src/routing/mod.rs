@@ -93,9 +93,9 @@ impl Routes {
     /// Makes changes to these names faster, if they follow at once.
     pub fn warm_names<'a>(&self, kind: Kind, names: impl Iterator<Item = &'a [u8]>) {
         match kind {
-            Kind::Channel => self.channels.warm(names),
+            Kind::Channel => self.channels.warm_for_changes(names),
             Kind::Pattern => self.patterns.warm(names),
-            Kind::Shard => self.shards.warm(names),
+            Kind::Shard => self.shards.warm_for_changes(names),
         }
     }
 

@@ -3,11 +3,12 @@
 use std::borrow::Borrow;
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::num::NonZeroU8;
 use std::ops::Deref;
 use std::sync::Arc;
 
-/// The most that fits beside a length and a tag in the space of three pointers.
-const INLINE_BYTES_MAX: usize = 22;
+/// The most that fits beside a length in the space of three pointers.
+const INLINE_BYTES_MAX: usize = 23;
 
 /// Any bytes, cheap to clone. Short names are held inline, so that copying a part of the routes
 /// touches no reference count.
@@ -16,18 +17,36 @@ pub struct Name(Storage);
 
 #[derive(Clone)]
 enum Storage {
-    Inline { len: u8, bytes: [u8; INLINE_BYTES_MAX] },
+    Inline(Inline),
     Shared(Arc<[u8]>),
+}
+
+/// It is three whole words, so that a clone is three moves. The length is never zero, which leaves
+/// that value to tell the two kinds of storage apart.
+#[derive(Clone, Copy)]
+#[repr(C, align(8))]
+struct Inline {
+    len_plus_one: NonZeroU8,
+    bytes: [u8; INLINE_BYTES_MAX],
+}
+
+const _: () = assert!(size_of::<Name>() == size_of::<Inline>());
+
+impl Name {
+    /// Whether a name of this length needs an allocation of its own.
+    pub fn is_allocated(len: usize) -> bool {
+        len > INLINE_BYTES_MAX
+    }
 }
 
 impl From<&[u8]> for Name {
     fn from(name: &[u8]) -> Self {
-        if name.len() > INLINE_BYTES_MAX {
+        if Self::is_allocated(name.len()) {
             return Self(Storage::Shared(name.into()));
         }
         let mut bytes = [0; INLINE_BYTES_MAX];
         bytes[..name.len()].copy_from_slice(name);
-        Self(Storage::Inline { len: name.len() as u8, bytes })
+        Self(Storage::Inline(Inline { len_plus_one: NonZeroU8::MIN.saturating_add(name.len() as u8), bytes }))
     }
 }
 
@@ -43,7 +62,7 @@ impl Deref for Name {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Storage::Inline { len, bytes } => &bytes[..usize::from(*len)],
+            Storage::Inline(Inline { len_plus_one, bytes }) => &bytes[..usize::from(len_plus_one.get() - 1)],
             Storage::Shared(bytes) => bytes,
         }
     }

@@ -29,8 +29,28 @@ pub fn prefetch_value<T: ?Sized>(value: &T) {
     }
 }
 
-/// Asks for the two reference counts, which lie just before the value.
+/// Asks for the memory that the next few hundred bytes added to `bytes` will take. A write that has to
+/// wait for memory holds up all later writes, and a hint holds up nothing.
 #[inline(always)]
-pub fn prefetch_counts<T: ?Sized>(shared: &Arc<T>) {
-    prefetch(Arc::as_ptr(shared).cast::<u8>().wrapping_sub(2 * size_of::<usize>()));
+pub fn prefetch_after(bytes: &[u8]) {
+    for line in 0..VALUE_LINES_MAX {
+        prefetch(bytes.as_ptr_range().end.wrapping_add(line * CACHE_LINE_BYTES));
+    }
+}
+
+/// Asks for the memory that one more short item after `items` will take.
+#[inline(always)]
+pub fn prefetch_end_of<T>(items: &[T]) {
+    prefetch(items.as_ptr_range().end.cast());
+}
+
+/// Asks for a value of up to a kilobyte or so, and for its two reference counts, which lie just before it.
+#[inline(always)]
+pub fn prefetch_shared<T: ?Sized>(shared: &Arc<T>) {
+    const COUNTS_BYTES: usize = 2 * size_of::<usize>();
+    let start = Arc::as_ptr(shared).cast::<u8>().wrapping_sub(COUNTS_BYTES);
+    for offset in (0..COUNTS_BYTES + size_of_val(&**shared) + CACHE_LINE_BYTES - 1).step_by(CACHE_LINE_BYTES)
+    {
+        prefetch(start.wrapping_add(offset));
+    }
 }
