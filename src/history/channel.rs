@@ -8,9 +8,10 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::chunk::{Chunk, EntryWriter, Mark, Millis, SharedChunk, Slice};
+use super::chunk::{Chunk, EntryWriter, MARK_BYTES, Mark, Millis, SharedChunk, Slice};
 use super::rules::RuleIndex;
 use crate::budget::Meter;
+use crate::routing::Name;
 
 /// A new chunk is as large as all that the channel holds, up to this size, and beyond it an eighth.
 /// The unused ends of the first and the last chunk thus stay small beside the whole.
@@ -96,9 +97,13 @@ impl Tail {
 /// cache. [`Channel::settle`] does the rest, and must come before any read.
 #[derive(Debug)]
 pub struct Channel {
+    pub name: Name,
     tail: Tail,
     /// The ordinal of the oldest kept message.
     first: u64,
+    /// What `first` was at the last settling, and how many bytes of entries the channel had before it.
+    settled: u64,
+    settled_offset: u64,
     /// The highest number that the channel has had, kept or not.
     latest: u64,
     /// Its key in the order of eviction.
@@ -111,9 +116,20 @@ pub struct Channel {
 }
 
 impl Channel {
-    pub fn new(rule: RuleIndex, dropped: u64) -> Self {
-        let tail = Tail::Own(Chunk::default());
-        Self { tail, first: 0, latest: dropped, rank: 0, rule, dropped, full: VecDeque::new() }
+    pub fn new(name: Name, rule: RuleIndex, dropped: u64) -> Self {
+        let (tail, full) = (Tail::Own(Chunk::default()), VecDeque::new());
+        Self {
+            name,
+            tail,
+            first: 0,
+            settled: 0,
+            settled_offset: 0,
+            latest: dropped,
+            rank: 0,
+            rule,
+            dropped,
+            full,
+        }
     }
 
     /// The ordinals of the kept messages.
@@ -160,11 +176,11 @@ impl Channel {
 
     fn start_chunk(&mut self, entry_len: usize, now: Millis, totals: &mut Totals) {
         self.settle(totals);
-        let held = self.bytes(self.kept());
+        let held = (self.tail.chunk().end_offset() - self.settled_offset) as usize;
         let wanted = held.min(SMALL_CHUNK_BYTES).max(held / 8).clamp(1, CHUNK_BYTES_MAX);
-        let messages = ((1 << wanted.ilog2()) / entry_len).max(1);
+        let messages = ((1 << wanted.ilog2()) / (MARK_BYTES + entry_len)).max(1) as u16;
         let next = self.tail.chunk().next(messages, entry_len, now);
-        if !self.tail.chunk().marks().is_empty() {
+        if !self.tail.chunk().is_empty() {
             self.full.push_back(self.tail.take().into_shared());
         }
         self.tail.replace(next, totals);
@@ -172,18 +188,22 @@ impl Channel {
 
     /// Notes what has been dropped, and frees the chunks that hold nothing else.
     pub fn settle(&mut self, totals: &mut Totals) {
-        if self.first > self.oldest_chunk().messages_before {
-            self.dropped = self.dropped.max(self.number_at(self.first - 1));
+        if self.first == self.settled {
+            return;
         }
+        let (chunk, index) = self.locate(self.first - 1);
+        (self.dropped, self.settled_offset) =
+            (self.dropped.max(chunk.mark(index).number), chunk.offset(index + 1));
+        self.settled = self.first;
         while self.full.front().is_some_and(|oldest| oldest.chunk.end() <= self.first) {
             totals.release(self.full.pop_front().expect("there is a front"));
         }
         if self.full.len() < self.full.capacity() / 4 {
             self.full.shrink_to(2 * self.full.len());
         }
-        if self.count() == 0 && !self.tail.chunk().marks().is_empty() {
+        if self.count() == 0 && !self.tail.chunk().is_empty() {
             let tail = self.tail.chunk();
-            self.tail.replace(tail.tail_from(tail.marks().len()), totals);
+            self.tail.replace(tail.tail_from(tail.count()), totals);
         }
     }
 
@@ -198,7 +218,7 @@ impl Channel {
         let is_old = |chunk: &Chunk, mark: &Mark| chunk.time(mark) <= time;
         let has_old = self.count() > 0 && {
             let (chunk, index) = self.locate(self.first);
-            is_old(chunk, &chunk.marks()[index])
+            is_old(chunk, &chunk.mark(index))
         };
         self.drop_before(if has_old { self.first_that_is_not(is_old) } else { self.first }, totals);
     }
@@ -216,8 +236,8 @@ impl Channel {
         let newest = self.kept().end - 1;
         self.drop_before(self.oldest_chunk().end().min(newest), totals);
         let tail = self.tail.chunk();
-        if self.first == newest && tail.marks().len() > 1 {
-            self.tail.replace(tail.tail_from(tail.marks().len() - 1), totals);
+        if self.first == newest && tail.count() > 1 {
+            self.tail.replace(tail.tail_from(tail.count() - 1), totals);
         }
     }
 
@@ -231,20 +251,21 @@ impl Channel {
 
     /// `is_early` must hold for the messages up to some point, and for none after it.
     fn first_that_is_not(&self, is_early: impl Fn(&Chunk, &Mark) -> bool) -> u64 {
-        let is_all_early = |chunk: &Chunk| chunk.marks().last().is_none_or(|mark| is_early(chunk, mark));
+        let is_all_early =
+            |chunk: &Chunk| chunk.is_empty() || is_early(chunk, &chunk.mark(chunk.count() - 1));
         let chunk = match self.full.back() {
             Some(newest) if !is_all_early(&newest.chunk) => {
                 &self.full[self.full.partition_point(|shared| is_all_early(&shared.chunk))].chunk
             }
             _ => self.tail.chunk(),
         };
-        let early = chunk.marks().partition_point(|mark| is_early(chunk, mark));
+        let early = chunk.count_early(|mark| is_early(chunk, mark));
         (chunk.messages_before + early as u64).max(self.first)
     }
 
     pub fn number_at(&self, ordinal: u64) -> u64 {
         let (chunk, index) = self.locate(ordinal);
-        chunk.marks()[index].number
+        chunk.mark(index).number
     }
 
     /// The length of these messages' entries.

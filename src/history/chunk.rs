@@ -10,6 +10,7 @@ use crate::budget::{Charge, Meter};
 use crate::protocol::Id;
 use crate::protocol::frame::{bulk_len, put_bulk, put_header};
 use crate::system::clock::Moment;
+use crate::system::prefetch::{prefetch_after, prefetch_end_of};
 
 /// Milliseconds on the monotonic clock. A message from before the server's start has a negative time.
 pub type Millis = i64;
@@ -63,17 +64,38 @@ impl EntryWriter {
 #[derive(Clone, Copy, Debug)]
 pub struct Mark {
     pub number: u64,
-    /// Where its entry ends.
+    /// Where its entry ends among the entries.
     end: u32,
     /// How long after the chunk's first message it was published.
     delay_millis: u32,
 }
 
-/// Its vectors never grow past the capacity that they start with.
+pub const MARK_BYTES: usize = size_of::<u128>();
+
+impl Mark {
+    #[inline]
+    fn to_bytes(self) -> [u8; MARK_BYTES] {
+        (u128::from(self.number) | u128::from(self.end) << 64 | u128::from(self.delay_millis) << 96)
+            .to_le_bytes()
+    }
+
+    #[inline]
+    fn from_bytes(bytes: &[u8; MARK_BYTES]) -> Self {
+        let bits = u128::from_le_bytes(*bytes);
+        Self { number: bits as u64, end: (bits >> 64) as u32, delay_millis: (bits >> 96) as u32 }
+    }
+}
+
+/// Each message goes to the end of a chunk that is seldom in the cache. So the marks share one allocation
+/// with the entries, and mostly one page.
 #[derive(Debug, Default)]
 pub struct Chunk {
-    entries: Vec<u8>,
-    marks: Vec<Mark>,
+    /// Room for `count_max` marks, and then the entries. It never grows past the capacity that it starts with.
+    bytes: Vec<u8>,
+    count: u16,
+    count_max: u16,
+    /// That of the last mark.
+    delay_millis: u32,
     /// How many messages the channel had before this chunk, and how many bytes of entries.
     pub messages_before: u64,
     bytes_before: u64,
@@ -82,73 +104,102 @@ pub struct Chunk {
 
 impl Chunk {
     /// The chunk that follows this one, with room for `messages` entries of `entry_len` bytes.
-    pub fn next(&self, messages: usize, entry_len: usize, now: Millis) -> Self {
+    pub fn next(&self, messages: u16, entry_len: usize, now: Millis) -> Self {
+        let mut bytes = Vec::with_capacity(allocated(usize::from(messages) * (MARK_BYTES + entry_len)));
+        bytes.resize(usize::from(messages) * MARK_BYTES, 0);
         Self {
-            entries: Vec::with_capacity(allocated(messages * entry_len)),
-            marks: Vec::with_capacity(allocated(messages * size_of::<Mark>()) / size_of::<Mark>()),
+            bytes,
+            count: 0,
+            count_max: messages,
+            delay_millis: 0,
             messages_before: self.end(),
-            bytes_before: self.offset(self.marks.len()),
-            started: self.marks.last().map_or(now, |mark| self.time(mark).max(now)),
+            bytes_before: self.end_offset(),
+            started: if self.is_empty() {
+                now
+            } else {
+                now.max(self.started + Millis::from(self.delay_millis))
+            },
         }
     }
 
     /// A copy that has only the messages from `start` on, and no room for more.
     pub fn tail_from(&self, start: usize) -> Self {
-        let cut = self.start_of(start);
-        let moved = |mark: &Mark| Mark { end: mark.end - cut as u32, ..*mark };
-        Self {
-            entries: self.entries[cut..].to_vec(),
-            marks: self.marks[start..].iter().map(moved).collect(),
-            messages_before: self.messages_before + start as u64,
-            bytes_before: self.offset(start),
-            started: self.started,
+        let (cut, count) = (self.start_of(start), self.count - start as u16);
+        let mut bytes = Vec::with_capacity(usize::from(count) * MARK_BYTES + self.entries().len() - cut);
+        for mark in self.marks()[start..].iter().map(Mark::from_bytes) {
+            bytes.extend_from_slice(&Mark { end: mark.end - cut as u32, ..mark }.to_bytes());
         }
+        bytes.extend_from_slice(&self.entries()[cut..]);
+        let (messages_before, bytes_before) = (self.messages_before + start as u64, self.offset(start));
+        Self { bytes, count, count_max: count, messages_before, bytes_before, ..*self }
     }
 
     /// A copy with the same room.
     pub fn duplicate(&self) -> Self {
-        let mut entries = Vec::with_capacity(self.entries.capacity());
-        let mut marks = Vec::with_capacity(self.marks.capacity());
-        entries.extend_from_slice(&self.entries);
-        marks.extend_from_slice(&self.marks);
-        Self { entries, marks, ..*self }
+        let mut bytes = Vec::with_capacity(self.bytes.capacity());
+        bytes.extend_from_slice(&self.bytes);
+        Self { bytes, ..*self }
     }
 
     #[inline]
     pub fn has_room(&self, entry_len: usize, now: Millis) -> bool {
-        self.marks.len() < self.marks.capacity()
-            && entry_len <= self.entries.capacity() - self.entries.len()
+        self.count < self.count_max
+            && entry_len <= self.bytes.capacity() - self.bytes.len()
             && now - self.started <= Millis::from(u32::MAX)
     }
 
     #[inline]
     pub fn push(&mut self, writer: &EntryWriter, number: u64, payload: &[u8], now: Millis) {
         debug_assert!(self.has_room(writer.len(number, payload), now));
-        writer.write(number, payload, &mut self.entries);
+        writer.write(number, payload, &mut self.bytes);
         // Publishers read the clock before they append, so a later message may bring an earlier time.
-        let delay_before = self.marks.last().map_or(0, |mark| mark.delay_millis);
-        let delay_millis = ((now - self.started).max(0) as u32).max(delay_before);
-        self.marks.push(Mark { number, end: self.entries.len() as u32, delay_millis });
+        self.delay_millis = self.delay_millis.max((now - self.started).max(0) as u32);
+        let mark = Mark { number, end: self.entries().len() as u32, delay_millis: self.delay_millis };
+        self.bytes.as_chunks_mut().0[usize::from(self.count)] = mark.to_bytes();
+        self.count += 1;
     }
 
     /// Asks for the memory that the next push will write.
     #[inline]
     pub fn prefetch_end(&self) {
-        if let (Some(byte), Some(mark)) = (self.entries.last(), self.marks.last()) {
-            crate::system::prefetch::prefetch_value(byte);
-            crate::system::prefetch::prefetch_value(mark);
-        }
+        prefetch_after(&self.bytes);
+        prefetch_end_of(self.marks());
     }
 
     #[inline]
-    pub fn marks(&self) -> &[Mark] {
-        &self.marks
+    fn marks(&self) -> &[[u8; MARK_BYTES]] {
+        &self.bytes.as_chunks().0[..self.count()]
+    }
+
+    #[inline]
+    fn entries(&self) -> &[u8] {
+        &self.bytes[usize::from(self.count_max) * MARK_BYTES..]
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        usize::from(self.count)
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    #[inline]
+    pub fn mark(&self, index: usize) -> Mark {
+        Mark::from_bytes(&self.marks()[index])
+    }
+
+    /// How many messages `is_early` holds for. Those must come before all others.
+    pub fn count_early(&self, is_early: impl Fn(&Mark) -> bool) -> usize {
+        self.marks().partition_point(|bytes| is_early(&Mark::from_bytes(bytes)))
     }
 
     /// How many messages the channel had at the end of this chunk.
     #[inline]
     pub fn end(&self) -> u64 {
-        self.messages_before + self.marks.len() as u64
+        self.messages_before + u64::from(self.count)
     }
 
     pub fn time(&self, mark: &Mark) -> Millis {
@@ -160,17 +211,22 @@ impl Chunk {
         self.bytes_before + self.start_of(index) as u64
     }
 
+    /// How many it had at the end of this chunk.
+    pub fn end_offset(&self) -> u64 {
+        self.bytes_before + self.entries().len() as u64
+    }
+
     fn start_of(&self, index: usize) -> usize {
-        index.checked_sub(1).map_or(0, |before| self.marks[before].end as usize)
+        index.checked_sub(1).map_or(0, |before| self.mark(before).end as usize)
     }
 
     /// Its memory, with what it takes to share it and to keep it in a queue.
     pub fn held_bytes(&self) -> usize {
-        if self.marks.capacity() == 0 {
+        if self.count_max == 0 {
             return 0;
         }
         let handles = allocated(size_of::<SharedChunk>() + 2 * size_of::<usize>()) + 4 * size_of::<usize>();
-        allocated(self.entries.capacity()) + allocated(self.marks.capacity() * size_of::<Mark>()) + handles
+        allocated(self.bytes.capacity()) + handles
     }
 }
 
@@ -223,7 +279,7 @@ impl<'a> Stored<'a> {
 
 impl Slice {
     pub fn new(shared: Arc<SharedChunk>, indexes: Range<usize>) -> Self {
-        debug_assert!(!indexes.is_empty() && indexes.end <= shared.chunk.marks.len());
+        debug_assert!(!indexes.is_empty() && indexes.end <= shared.chunk.count());
         Self { shared, indexes }
     }
 
@@ -234,9 +290,9 @@ impl Slice {
     pub fn messages(&self) -> impl DoubleEndedIterator<Item = Stored<'_>> {
         let chunk = &self.shared.chunk;
         self.indexes.clone().map(move |index| {
-            let mark = &chunk.marks[index];
-            let entry = &chunk.entries[chunk.start_of(index)..mark.end as usize];
-            Stored { number: mark.number, time: chunk.time(mark), entry }
+            let mark = chunk.mark(index);
+            let entry = &chunk.entries()[chunk.start_of(index)..mark.end as usize];
+            Stored { number: mark.number, time: chunk.time(&mark), entry }
         })
     }
 
@@ -246,7 +302,7 @@ impl Slice {
     }
 
     pub fn last_number(&self) -> u64 {
-        self.shared.chunk.marks[self.indexes.end - 1].number
+        self.shared.chunk.mark(self.indexes.end - 1).number
     }
 
     pub fn skip_first(&mut self) {
@@ -263,6 +319,6 @@ impl Slice {
 impl AsRef<[u8]> for Slice {
     fn as_ref(&self) -> &[u8] {
         let chunk = &self.shared.chunk;
-        &chunk.entries[chunk.start_of(self.indexes.start)..chunk.start_of(self.indexes.end)]
+        &chunk.entries()[chunk.start_of(self.indexes.start)..chunk.start_of(self.indexes.end)]
     }
 }

@@ -19,6 +19,7 @@ mod recorder;
 mod replay;
 mod rules;
 mod store;
+mod table;
 mod timeline;
 mod transfer;
 mod waiters;

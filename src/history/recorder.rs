@@ -1,5 +1,7 @@
 //! The reader of the log that puts kept messages into the store.
 
+use smallvec::SmallVec;
+
 use super::chunk::millis;
 use super::join::Join;
 use super::store::Store;
@@ -74,17 +76,17 @@ fn take(
             }
             Some(first) => {
                 let batch = &messages[first..messages.len().min(first + WARMED_MESSAGES)];
-                if !batch[0].has_channel_of(&batch[batch.len() - 1]) {
-                    store.warm(batch.iter().map(|message| kept.channel(message)));
-                }
+                let runs = batch.chunk_by(KeptMessage::has_channel_of);
+                let keys: SmallVec<[_; WARMED_MESSAGES]> =
+                    runs.clone().map(|run| store.table().key(kept.channel(&run[0]))).collect();
+                store.table().warm(&keys);
                 let mut number = store.timeline.position.number + first as u64 + 1;
-                for run in batch.chunk_by(KeptMessage::has_channel_of) {
-                    let channel = kept.channel(&run[0]);
+                for (run, &key) in runs.zip(&keys) {
                     let payloads = run.iter().map(|message| kept.payload(message));
-                    let bytes = channel.len() + payloads.clone().map(<[u8]>::len).sum::<usize>();
+                    let bytes = key.name.len() + payloads.clone().map(<[u8]>::len).sum::<usize>();
                     budget.charge(run.len() * MESSAGE_STEPS + Budget::steps_for_bytes(bytes));
-                    store.record(channel, run[0].rule, time, (number..).zip(payloads));
-                    waiters.note_message(channel);
+                    store.record(key, run[0].rule, time, (number..).zip(payloads));
+                    waiters.note_message(key.name);
                     number += run.len() as u64;
                 }
                 *taken += batch.len();

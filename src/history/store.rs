@@ -7,11 +7,10 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::sync::Arc;
 
-use ahash::HashMap;
-
 use super::channel::{Channel, NewEntry, Totals};
 use super::chunk::{EntryWriter, Millis, allocated};
 use super::rules::{RuleIndex, Rules};
+use super::table::{ChannelTable, Key};
 use super::timeline::Timeline;
 use crate::budget::{Budget, Meter};
 use crate::routing::Name;
@@ -22,9 +21,6 @@ const NEWEST_ONLY: u64 = 1 << 63;
 /// A channel's place in the two B-trees, whose nodes may be half empty.
 const TREE_BYTES: usize = 2 * (size_of::<Name>() + size_of::<(u64, Name)>()) + 16;
 
-/// The hash table has a byte of control for each place, and leaves an eighth of them free.
-const TABLE_BYTES: usize = (size_of::<(Name, Box<Channel>)>() + 1) * 8 / 7 + 1;
-
 /// A chunk addresses its entries with 32 bits.
 const ENTRY_BYTES_MAX: usize = i32::MAX as usize;
 
@@ -34,7 +30,7 @@ pub struct Store {
     /// Grows each time that the store is emptied, which ends the reads in progress.
     generation: u64,
     writer: EntryWriter,
-    channels: HashMap<Name, Box<Channel>>,
+    channels: ChannelTable,
     /// The same names in order, for walks that others may interrupt, and for patterns' prefixes.
     names: BTreeSet<Name>,
     /// The order of eviction. A channel's true rank may have grown since it was put here.
@@ -42,8 +38,6 @@ pub struct Store {
     /// By rule: the highest number of any channel that was removed.
     forgotten: Vec<u64>,
     totals: Totals,
-    /// The most that the hash table has held. Its own figure shrinks with removals, though its memory does not.
-    table_capacity: usize,
     bytes_max: usize,
 }
 
@@ -63,11 +57,10 @@ impl Store {
             timeline,
             generation: 0,
             writer: EntryWriter::new(timeline.position.epoch),
-            channels: HashMap::default(),
+            channels: ChannelTable::default(),
             names: BTreeSet::new(),
             ranks: BTreeSet::new(),
             totals: Totals { messages: 0, bytes: 0, meter },
-            table_capacity: 0,
             bytes_max,
         }
     }
@@ -95,32 +88,28 @@ impl Store {
 
     #[inline]
     fn bytes(&self) -> usize {
-        self.totals.bytes + self.table_capacity * TABLE_BYTES
+        self.totals.bytes + self.channels.held_bytes()
     }
 
-    /// Makes recording to these channels faster, if it follows at once.
     #[inline]
-    pub fn warm<'a>(&self, names: impl Iterator<Item = &'a [u8]>) {
-        let found: smallvec::SmallVec<[&Channel; 32]> =
-            names.filter_map(|name| self.channels.get(name)).map(|channel| &**channel).collect();
-        found.iter().for_each(|channel| crate::system::prefetch::prefetch_value(*channel));
-        found.iter().for_each(|channel| channel.prefetch_end());
+    pub fn table(&self) -> &ChannelTable {
+        &self.channels
     }
 
     /// Keeps messages of one channel, whose numbers must rise. Any that the channel has had are skipped.
     #[inline]
     pub fn record<'a>(
         &mut self,
-        name: &[u8],
+        key: Key<'_>,
         rule: RuleIndex,
         time: Millis,
         messages: impl Iterator<Item = (u64, &'a [u8])>,
     ) {
-        let channel = match self.channels.get_mut(name) {
+        let channel = match self.channels.get_mut(key) {
             Some(channel) => channel,
             None => {
-                self.add_channel(name, rule);
-                self.channels.get_mut(name).expect("it was just added")
+                self.add_channel(key.name, rule);
+                self.channels.get_mut(key).expect("it was just added")
             }
         };
         let count_max = self.rules.get(rule).count;
@@ -137,41 +126,41 @@ impl Store {
                 channel.push(entry, count_max, &mut self.totals);
             }
         }
-        lower_rank(&mut self.ranks, name, channel, &mut self.totals);
+        lower_rank(&mut self.ranks, channel, &mut self.totals);
         self.evict();
     }
 
     /// Takes note that a channel's messages up to `number` are missing.
     pub fn record_drop(&mut self, name: &[u8], rule: RuleIndex, number: u64) {
-        if !self.channels.contains_key(name) {
+        let key = self.channels.key(name);
+        if self.channels.get_mut(key).is_none() {
             self.add_channel(name, rule);
         }
-        let channel = self.channels.get_mut(name).expect("it was just added");
+        let channel = self.channels.get_mut(key).expect("it was just added");
         channel.drop_through(number, &mut self.totals);
-        lower_rank(&mut self.ranks, name, channel, &mut self.totals);
+        lower_rank(&mut self.ranks, channel, &mut self.totals);
         self.evict();
     }
 
     #[cold]
     fn add_channel(&mut self, name: &[u8], rule: RuleIndex) {
-        let mut channel = Box::new(Channel::new(rule, self.forgotten(rule)));
-        channel.rank = NEWEST_ONLY | channel.latest();
         let name = Name::from(name);
+        let mut channel = Channel::new(name.clone(), rule, self.forgotten(rule));
+        channel.rank = NEWEST_ONLY | channel.latest();
         self.totals.bytes += channel_bytes(&name);
         self.names.insert(name.clone());
-        self.ranks.insert((channel.rank, name.clone()));
-        self.channels.insert(name, channel);
-        self.table_capacity = self.table_capacity.max(self.channels.capacity());
+        self.ranks.insert((channel.rank, name));
+        self.channels.insert(channel);
     }
 
     /// A channel, without the messages that are too old by now.
     pub fn channel(&mut self, name: &[u8], now: Millis) -> Option<&mut Channel> {
-        let channel = self.channels.get_mut(name)?;
+        let channel = self.channels.get_mut(self.channels.key(name))?;
         match self.rules.get(channel.rule).age.as_millis() as Millis {
             0 => channel.settle(&mut self.totals),
             age => channel.drop_until(now - age, &mut self.totals),
         }
-        lower_rank(&mut self.ranks, name, channel, &mut self.totals);
+        lower_rank(&mut self.ranks, channel, &mut self.totals);
         Some(channel)
     }
 
@@ -223,7 +212,7 @@ impl Store {
     /// Takes a chunk from the channel of the lowest rank, or removes it, or finds that its rank has grown.
     fn evict_first(&mut self) {
         let (rank, name) = self.ranks.pop_first().expect("there is a channel");
-        let channel = self.channels.get_mut(&*name).expect("each rank has its channel");
+        let channel = self.channels.get_mut(self.channels.key(&name)).expect("each rank has its channel");
         let bytes_before = self.totals.bytes;
         channel.settle(&mut self.totals);
         if self.totals.bytes == bytes_before && true_rank(channel) == rank {
@@ -237,15 +226,11 @@ impl Store {
     }
 
     fn remove(&mut self, name: &Name) {
-        let mut channel = self.channels.remove(&**name).expect("the channel is in the store");
+        let mut channel = self.channels.remove(self.channels.key(name)).expect("the channel is in the store");
         channel.drop_through(channel.latest(), &mut self.totals);
         self.forget_through(channel.rule, channel.latest());
         self.names.remove(&**name);
         self.totals.bytes -= channel_bytes(name);
-        if self.channels.len() <= self.table_capacity / 8 {
-            self.channels.shrink_to_fit();
-            self.table_capacity = self.channels.capacity();
-        }
     }
 }
 
@@ -256,7 +241,7 @@ pub fn lookup_steps(name: &[u8]) -> usize {
 
 /// What a channel takes beside its chunks and its place in the hash table.
 fn channel_bytes(name: &[u8]) -> usize {
-    let shared_name = if name.len() < size_of::<Name>() - 1 { 0 } else { allocated(name.len() + 16) };
+    let shared_name = if Name::is_allocated(name.len()) { allocated(name.len() + 16) } else { 0 };
     allocated(size_of::<Channel>()) + TREE_BYTES + shared_name
 }
 
@@ -271,10 +256,10 @@ fn true_rank(channel: &Channel) -> u64 {
 
 /// A rank only ever falls when a channel ceases to have exactly one message.
 #[inline]
-fn lower_rank(ranks: &mut BTreeSet<(u64, Name)>, name: &[u8], channel: &mut Channel, totals: &mut Totals) {
+fn lower_rank(ranks: &mut BTreeSet<(u64, Name)>, channel: &mut Channel, totals: &mut Totals) {
     if channel.rank & NEWEST_ONLY != 0 && channel.count() != 1 {
         channel.settle(totals);
-        let (_, name) = ranks.take(&(channel.rank, name.into())).expect("each channel has its rank");
+        let (_, name) = ranks.take(&(channel.rank, channel.name.clone())).expect("each channel has its rank");
         channel.rank = true_rank(channel);
         ranks.insert((channel.rank, name));
     }

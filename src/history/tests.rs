@@ -38,7 +38,12 @@ fn rule_of(store: &Store, channel: &str) -> u16 {
 
 fn publish(store: &mut Store, channel: &str, payload: &[u8], now: Millis) -> u64 {
     let number = store.timeline.position.number + 1;
-    store.record(channel.as_bytes(), rule_of(store, channel), now, [(number, payload)].into_iter());
+    store.record(
+        store.table().key(channel.as_bytes()),
+        rule_of(store, channel),
+        now,
+        [(number, payload)].into_iter(),
+    );
     store.timeline.position.number = number;
     number
 }

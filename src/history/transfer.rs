@@ -197,7 +197,7 @@ impl Import {
                     let time = written - piece.try_get_u64_le()?.min(AGE_MILLIS_MAX) as Millis;
                     let payload = take_string(&mut piece)?;
                     let (name, rule) = self.channel.as_ref().ok_or(Malformed("a message has no channel"))?;
-                    store.record(name, *rule, time, std::iter::once((number, payload)));
+                    store.record(store.table().key(name), *rule, time, std::iter::once((number, payload)));
                 }
                 (END, Some(head)) => self.end(&mut piece, head, store)?,
                 _ => return Err(Malformed("a record is unknown or out of place")),

@@ -1,0 +1,87 @@
+//! Finds a kept channel by its name.
+//!
+//! With thousands of channels, recording a message is mostly waiting for memory. So the table is small,
+//! and a lookup can be begun for many names before it is finished for any.
+
+use hashbrown::HashTable;
+
+use super::channel::Channel;
+use crate::system::prefetch::prefetch_value;
+
+/// A place has a byte of control, and an eighth of the places stay free.
+const PLACE_BYTES: usize = (size_of::<Place>() + 1) * 8 / 7 + 1;
+
+/// The hash lets the table grow, and a lookup begin, without reading any channel.
+struct Place {
+    hash: u64,
+    channel: Box<Channel>,
+}
+
+/// A name with its hash.
+#[derive(Clone, Copy)]
+pub struct Key<'a> {
+    pub name: &'a [u8],
+    hash: u64,
+}
+
+impl Key<'_> {
+    #[inline]
+    fn is_at(self, place: &Place) -> bool {
+        place.hash == self.hash && *place.channel.name == *self.name
+    }
+}
+
+#[derive(Default)]
+pub struct ChannelTable {
+    places: HashTable<Place>,
+    hasher: ahash::RandomState,
+    /// The most that the table has had room for. Its own figure shrinks with removals, though its memory does not.
+    capacity: usize,
+}
+
+impl ChannelTable {
+    pub fn len(&self) -> usize {
+        self.places.len()
+    }
+
+    /// Without the channels.
+    #[inline]
+    pub fn held_bytes(&self) -> usize {
+        self.capacity * PLACE_BYTES
+    }
+
+    #[inline]
+    pub fn key<'a>(&self, name: &'a [u8]) -> Key<'a> {
+        Key { name, hash: self.hasher.hash_one(name) }
+    }
+
+    /// Makes recording to these channels faster, if it follows at once.
+    #[inline]
+    pub fn warm(&self, keys: &[Key<'_>]) {
+        let channels =
+            keys.iter().filter_map(|key| self.places.find(key.hash, |place| place.hash == key.hash));
+        channels.clone().for_each(|place| prefetch_value(&*place.channel));
+        channels.for_each(|place| place.channel.prefetch_end());
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, key: Key<'_>) -> Option<&mut Channel> {
+        self.places.find_mut(key.hash, |place| key.is_at(place)).map(|place| &mut *place.channel)
+    }
+
+    /// The table must not have a channel of that name.
+    pub fn insert(&mut self, channel: Channel) {
+        let place = Place { hash: self.key(&channel.name).hash, channel: Box::new(channel) };
+        self.places.insert_unique(place.hash, place, |place| place.hash);
+        self.capacity = self.capacity.max(self.places.capacity());
+    }
+
+    pub fn remove(&mut self, key: Key<'_>) -> Option<Box<Channel>> {
+        let (place, _) = self.places.find_entry(key.hash, |place| key.is_at(place)).ok()?.remove();
+        if self.places.len() <= self.capacity / 8 {
+            self.places.shrink_to_fit(|place| place.hash);
+            self.capacity = self.places.capacity();
+        }
+        Some(place.channel)
+    }
+}
