@@ -85,7 +85,7 @@ impl User {
     }
 
     /// One grant, the user's own or a selector, must allow both the command and all of its names.
-    #[inline]
+    #[inline(always)]
     pub fn judge(&self, request: &Request<'_>, budget: &mut Budget) -> Result<Verdict, Exhausted> {
         let mut verdict = Verdict::CommandDenied;
         'grants: for grant in self.grants() {

@@ -46,7 +46,8 @@ impl Pace {
 pub struct Allowance {
     pub(super) pace: Pace,
     pub budget: Budget,
-    /// The place among the turns of this pace. A quick one needs none.
+    /// The place among the turns of this pace. A quick one needs none. A busy one that has waited for
+    /// room holds the head of that line instead, which also lets one turn through at a time.
     pub(super) share: Option<Permit>,
     /// It needs no such place.
     pub(super) is_the_servers_own: bool,

@@ -56,10 +56,10 @@ pub enum Batch {
 pub type Counts = SmallVec<[usize; 16]>;
 
 /// The lists that one message goes to, the channel's before the patterns'.
-pub(super) type Lists<'r> = SmallVec<[(Via<'r>, &'r Subscribers); 4]>;
+pub type Lists<'r> = SmallVec<[(Via<'r>, &'r Subscribers); 4]>;
 
 /// A client's message, or one from the upstream.
-pub(super) trait Routable {
+pub trait Routable {
     fn kind(&self) -> Kind;
 
     fn channel(&self) -> &[u8];
@@ -176,7 +176,7 @@ fn growth_bytes(message: &impl Routable, lists: &Lists<'_>) -> usize {
 
 /// Finds the lists of `messages[at]` as [`find_lists`] does, and pays for adding it to an entry.
 /// Returns the rule that keeps it, and by how much the entry will grow.
-#[inline]
+#[inline(always)]
 fn plan<'r, M: Routable>(
     messages: &'r [M],
     at: usize,

@@ -12,6 +12,7 @@ use crate::log::{Cursor, Entry, Log, Writer};
 use crate::routing::{LaneSet, Routes};
 use crate::stats::Stats;
 use crate::system::clock::Moment;
+use crate::system::os;
 
 pub struct DataPlane {
     pub(super) log: Log,
@@ -83,6 +84,7 @@ impl DataPlane {
             settings: &self.config.load().settings,
             stats: &self.stats,
             clock: &Moment::now,
+            preemptions: &os::preemptions,
         });
     }
 

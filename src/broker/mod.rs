@@ -46,6 +46,7 @@ pub use revocation::ChangedUsers;
 pub use crate::routing::is_reserved;
 
 use crate::budget::Meter;
+use crate::client::Client;
 use crate::history::History;
 use crate::log::Log;
 use crate::routing::LANES_MAX;
@@ -178,6 +179,22 @@ impl Hub {
     #[inline]
     pub fn stats(&self) -> &Stats {
         &self.stats
+    }
+
+    #[inline]
+    pub fn count_read(&self, client: &Client, bytes: usize) {
+        client.activity.bytes_in.add(bytes);
+        let counters = self.stats.local();
+        counters.reads.add(1);
+        counters.bytes_in.add(bytes);
+    }
+
+    /// For a write by a connection's own task. A lane counts its own.
+    #[inline]
+    pub fn count_write(&self, bytes: usize) {
+        let counters = self.stats.local();
+        counters.writes.add(1);
+        counters.bytes_out.add(bytes);
     }
 
     #[inline]

@@ -23,20 +23,6 @@ pub struct Publisher<'a> {
 }
 
 impl Hub {
-    /// Publishes all of an atomic batch, or the first few of another, as one entry. Returns the
-    /// deliveries of each. A rejection is for all of an atomic batch, and for the first of another.
-    #[inline]
-    pub fn publish_in_turn(
-        &self,
-        messages: &[Message<'_>],
-        batch: Batch,
-        now: Moment,
-        publisher: Option<Publisher<'_>>,
-        allowance: &mut Allowance,
-    ) -> Result<Counts, Stop> {
-        self.append_messages(messages, batch, now, publisher, allowance)
-    }
-
     /// Publishes at one instant, for a task that is no connection's. With an upstream, it resolves
     /// once that has taken the messages.
     pub async fn publish(&self, messages: &[Message<'_>]) -> Result<Counts, Rejection> {
@@ -58,9 +44,12 @@ impl Hub {
         Ok(counts)
     }
 
-    /// The one loop by which every message enters the log, but for those of a mixed `EXEC`.
+    /// Publishes all of an atomic batch, or the first few of another, as one entry. Returns the
+    /// deliveries of each. A rejection is for all of an atomic batch, and for the first of another.
+    ///
+    /// Every message enters the log here, but for those of a mixed `EXEC`.
     #[inline]
-    pub(super) fn append_messages<M: Routable>(
+    pub fn publish_in_turn<M: Routable>(
         &self,
         mut messages: &[M],
         batch: Batch,

@@ -2,8 +2,8 @@
 //!
 //! The waits come in one order: memory, a share of the threads, room in the log, the control plane.
 //! Nobody waits for an earlier one while holding a later one, and only a costly turn keeps its share
-//! while it waits for room. The lanes, which make room, wait for
-//! none, and departures, which give memory back, never wait for memory.
+//! while it waits for room. The lanes, which make room, wait for none, and departures, which give
+//! memory back, never wait for memory.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -43,6 +43,18 @@ impl Scheduler {
     }
 }
 
+/// A turn moves up a pace when its budget was too small for even one step, and a quick one whenever its
+/// budget ran out. After a costly step is done, the rest goes on in busy turns.
+fn next_pace(pace: Pace, lack: Lack, has_progressed: bool) -> Pace {
+    match (pace, lack) {
+        (Pace::Quick, Lack::Budget) => Pace::Busy,
+        (Pace::Quick, _) => Pace::Quick,
+        _ if has_progressed => Pace::Busy,
+        (_, Lack::Budget) => Pace::Costly,
+        (pace, _) => pace,
+    }
+}
+
 impl Hub {
     /// Runs one turn, and then the first of the deliveries that it has made.
     #[inline]
@@ -61,13 +73,7 @@ impl Hub {
     /// Waits for what the last turn lacked, and gives the allowance a whole budget again.
     pub async fn renew(&self, allowance: &mut Allowance, lack: Lack) {
         let has_progressed = std::mem::take(&mut allowance.has_progressed);
-        let pace = match (allowance.pace, lack) {
-            (Pace::Quick, Lack::Budget) => Pace::Busy,
-            (Pace::Quick, _) => Pace::Quick,
-            _ if has_progressed => Pace::Busy,
-            (_, Lack::Budget) => Pace::Costly,
-            (pace, _) => pace,
-        };
+        let pace = next_pace(allowance.pace, lack, has_progressed);
         if lack == Lack::Memory {
             allowance.share = None;
             self.wait_for_memory().await;
@@ -86,24 +92,26 @@ impl Hub {
         allowance.budget = Budget::steps(pace.steps() as u64);
         match lack {
             Lack::Budget | Lack::Memory | Lack::CurrentUser => {}
-            Lack::Room(writer) => {
-                self.stats.local().publisher_pauses.add(1);
-                let first_in_line = self.data.log.wait_for_room(writer).await;
-                if pace == Pace::Busy {
-                    self.stats.local().busy_turns.add(1);
-                    // Kept through the turn, or all would pass the gate and then queue for the control plane.
-                    allowance.share = Some(first_in_line);
-                    // For the same reason as after the wait for a share.
-                    tokio::task::yield_now().await;
-                }
-                allowance.has_room = true;
-            }
+            Lack::Room(writer) => self.wait_for_room(allowance, writer).await,
             Lack::ControlPlane => {
                 self.stats.local().control_waits.add(1);
                 allowance.control = Some(self.control.wait().await);
                 allowance.budget.lower_limit(CONTROL_STEPS_MAX as u64);
             }
         }
+    }
+
+    async fn wait_for_room(&self, allowance: &mut Allowance, writer: Writer) {
+        self.stats.local().publisher_pauses.add(1);
+        let first_in_line = self.data.log.wait_for_room(writer).await;
+        if allowance.pace == Pace::Busy {
+            self.stats.local().busy_turns.add(1);
+            // Kept through the turn, or all would pass the gate and then queue for the control plane.
+            allowance.share = Some(first_in_line);
+            // For the same reason as after the wait for a share.
+            tokio::task::yield_now().await;
+        }
+        allowance.has_room = true;
     }
 
     async fn wait_for_share(&self, allowance: &mut Allowance, pace: Pace, arrival: Arrival) {

@@ -256,7 +256,7 @@ impl Hub {
             let appending = self.work_for_all(|allowance| {
                 let now = Moment::now();
                 while !messages.is_empty() {
-                    let counts = self.append_messages(messages, Batch::Divisible, now, None, allowance)?;
+                    let counts = self.publish_in_turn(messages, Batch::Divisible, now, None, allowance)?;
                     messages = &messages[counts.len()..];
                 }
                 Ok(())

@@ -4,6 +4,7 @@ use super::table::PUBLISH;
 use super::{Action, Error, Flags, Row};
 use crate::access::{Request, Verdict};
 use crate::broker::is_reserved;
+use crate::routing::Kind;
 use crate::session::Turn;
 
 /// Why a command does not run now.
@@ -104,13 +105,25 @@ pub fn permit(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Result<(), Denia
     } else {
         judge(turn, &request)?;
     }
-    for name in names {
-        if name.len() > turn.settings().max_name_length {
-            return Err("ERR channel name or pattern is longer than max-name-length".into());
-        }
-        if is_reserved(name) && !matches!(row.action, Action::Subscribe(_) | Action::Guarded(..)) {
-            return Err("ERR names that start with '__fanwire__:' are reserved for the server".into());
-        }
+    names.iter().try_for_each(|name| check_name(turn, row, name)).map_err(Denial::from)
+}
+
+/// As [`permit`] for a publish, but quicker and with no reason.
+#[inline(always)]
+pub fn permits_channel(turn: &mut Turn<'_>, row: Row, kind: Kind, channel: &[u8]) -> bool {
+    let (command, categories) = (row.name, row.categories);
+    let request = Request { command, categories, first_argument: Some(channel), kind, names: &[channel] };
+    turn.session.user().judge(&request, &mut turn.allowance.budget) == Ok(Verdict::Allowed)
+        && check_name(turn, row, channel).is_ok()
+}
+
+#[inline(always)]
+fn check_name(turn: &Turn<'_>, row: Row, name: &[u8]) -> Result<(), &'static str> {
+    if name.len() > turn.settings().max_name_length {
+        return Err("ERR channel name or pattern is longer than max-name-length");
+    }
+    if is_reserved(name) && !matches!(row.action, Action::Subscribe(_) | Action::Guarded(..)) {
+        return Err("ERR names that start with '__fanwire__:' are reserved for the server");
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use super::checks::{Denial, check, check_login, check_unsubscribed};
 use super::pipeline::Pipeline;
 use super::{Action, Error, Flags, Found, Reply, Row, find, transaction};
 use crate::access::listed_name;
-use crate::broker::{Allowance, Hub, Lack, Message};
+use crate::broker::{Allowance, Hub, Lack};
 use crate::budget::Budget;
 use crate::client::CloseReason;
 use crate::protocol::{Args, Parsed, RequestLimits};
@@ -65,6 +65,7 @@ fn handle_all(turn: &mut Turn<'_>, input: &[u8]) -> usize {
         let limits = request_limits(turn);
         let (handled, len) = match turn.session.parser.parse(&input[consumed..], &limits, &mut args) {
             Ok(Parsed::Incomplete) => break,
+            Ok(Parsed::Array { len }) if pipeline.repeat(turn, &args, consumed) => (Handled::Yes, len),
             Ok(Parsed::Array { len }) => (handle(turn, &args, &mut pipeline, consumed), len),
             Ok(Parsed::Inline { words, len }) => {
                 turn.allowance.budget.charge(len);
@@ -119,7 +120,6 @@ fn admit_long_request(turn: &mut Turn<'_>, words: usize, pipeline: &mut Pipeline
     Some(run_alone(turn, |turn| refuse(turn, None, error)))
 }
 
-#[inline]
 fn handle<'input>(
     turn: &mut Turn<'_>,
     args: &[&'input [u8]],
@@ -137,7 +137,7 @@ fn handle<'input>(
             return Handled::NotYet;
         }
         if check(turn, row, args).is_ok() {
-            pipeline.push(turn, row, Message { kind, channel: args[1], payload: args[2] }, start);
+            pipeline.add(turn, row, kind, args, start);
             return Handled::Yes;
         }
     }
@@ -187,10 +187,14 @@ fn handle_alone(turn: &mut Turn<'_>, found: Option<Found>, args: &[&[u8]]) -> Ha
 }
 
 /// Some libraries hide the error, so the operator is told of a command that cannot run here. Strangers
-/// are left out, or a port scan would look like a broken application.
+/// are left out, or a port scan would look like a broken application. So is the one command that libraries
+/// try on each connection, and do without.
 fn count_refusal(turn: &Turn<'_>, args: &[&[u8]]) {
     let command = listed_name(args);
-    if check_login(turn).is_ok() && turn.hub.stats().count_refusal(command) == 1 {
+    if command != "client|maint_notifications"
+        && check_login(turn).is_ok()
+        && turn.hub.stats().count_refusal(command) == 1
+    {
         tracing::warn!(command, client = %turn.client(), "refused a command; INFO refusals counts the later ones");
     }
 }

@@ -3,8 +3,10 @@
 use smallvec::SmallVec;
 
 use super::Row;
+use super::checks::permits_channel;
 use super::dispatch::count_calls;
 use crate::broker::{Lack, Message, Pace, Stop};
+use crate::routing::Kind;
 use crate::session::{Answers, Turn};
 
 /// More would be parsed in vain, since no quick turn could route them.
@@ -19,6 +21,8 @@ pub struct Pipeline<'a> {
     /// Where each message's request starts in the input.
     starts: SmallVec<[usize; 4]>,
     row: Option<Row>,
+    /// As the first request spelled it.
+    command_word: &'a [u8],
     /// The budget that was left when the first message came.
     steps_at_start: usize,
     /// Set if the turn could not take them all: where the first that is left starts.
@@ -32,12 +36,34 @@ impl<'a> Pipeline<'a> {
         self.row.is_none_or(|earlier| earlier.index == row.index)
     }
 
-    /// Adds a message that has passed the checks, and publishes all if it is time.
+    /// Adds a request that has passed the checks, and publishes all if it is time.
     #[inline]
-    pub fn push(&mut self, turn: &mut Turn<'_>, row: Row, message: Message<'a>, start: usize) {
+    pub fn add(&mut self, turn: &mut Turn<'_>, row: Row, kind: Kind, args: &[&'a [u8]], start: usize) {
         if self.row.replace(row).is_none() {
             self.steps_at_start = turn.allowance.budget.left();
+            self.command_word = args[0];
         }
+        self.push(turn, Message { kind, channel: args[1], payload: args[2] }, start);
+    }
+
+    /// Adds a request that names the command as the first one did, if its channel is permitted. The other
+    /// checks would find what they found for the first, since nothing but publishes came between.
+    /// Returns `false`, having added nothing, for any other request.
+    #[inline(always)]
+    pub fn repeat(&mut self, turn: &mut Turn<'_>, args: &[&'a [u8]], start: usize) -> bool {
+        let (Some(row), &[word, channel, payload]) = (self.row, args) else { return false };
+        let kind = self.messages[0].kind;
+        let is_added = word == self.command_word
+            && !turn.allowance.is_used_up()
+            && permits_channel(turn, row, kind, channel);
+        if is_added {
+            self.push(turn, Message { kind, channel, payload }, start);
+        }
+        is_added
+    }
+
+    #[inline(always)]
+    fn push(&mut self, turn: &mut Turn<'_>, message: Message<'a>, start: usize) {
         if self.messages.len() == self.messages.capacity() {
             self.messages.reserve(GROWTH_MIN);
             self.starts.reserve(GROWTH_MIN);

@@ -5,7 +5,10 @@
 //! and its subscribers more than the extra workers bring. So under sustained load a lane holds
 //! messages for a short interval of its own.
 //!
-//! That would slow publishers which wait for their messages to arrive. The lane therefore compares
+//! While the machine is short of cores, every write takes time from another thread that needs it. The
+//! lane then holds messages for longer, about as long as one worker would under that load.
+//!
+//! Holding would slow publishers which wait for their messages to arrive. The lane therefore compares
 //! the rate of messages with and without the interval, and keeps it only while the rate holds.
 
 use std::time::Duration;
@@ -14,6 +17,15 @@ use crate::system::clock::Moment;
 
 /// Long enough for dozens of messages to each of a hundred subscribers, at the rate of one core.
 const INTERVAL: Duration = Duration::from_millis(4);
+
+/// While cores are short, the interval grows by this for each subscriber that has messages waiting. A
+/// small write takes about a tenth of that.
+const INTERVAL_PER_SUBSCRIBER: Duration = Duration::from_micros(160);
+const INTERVAL_MAX: Duration = Duration::from_millis(50);
+
+/// Cores are short if a worker loses its own this often in a second. One that has a core to itself
+/// loses it some tens of times.
+const PREEMPTION_RATE_MIN: f64 = 200.0;
 
 /// The load is judged once in this time.
 const PERIOD: Duration = Duration::from_millis(10);
@@ -27,6 +39,9 @@ const LARGE_WRITE_BYTES: usize = 16 * 1024;
 /// The share of its rate that the load must keep. Periods differ by nearly this much anyway.
 const KEPT_RATE_MIN: f64 = 0.8;
 
+/// If the rate falls within this many periods, the interval is taken to be the cause.
+const TRIAL_PERIODS: u32 = 16;
+
 /// After this many periods with the interval, one without it measures the rate anew. It is also the
 /// longest wait between two tries.
 const PERIODS_MAX: u32 = 128;
@@ -36,70 +51,95 @@ enum BatchingMode {
     /// No interval, and no try for this many more periods.
     Immediate { periods_left: u32 },
     /// The interval has been in force for this many periods.
-    Holding { periods: u32, rate_before: f64 },
+    Holding { periods: u32, rate_before: f64, recent_rate: f64 },
+}
+
+/// What a lane has done since `start`.
+#[derive(Default)]
+struct Period {
+    start: Moment,
+    messages: usize,
+    writes: usize,
+    written_bytes: usize,
+    /// The count at the start. It takes a system call, so it is known only under load.
+    preemptions_before: Option<u64>,
 }
 
 pub struct Batching {
     mode: BatchingMode,
     /// The periods to wait if the next try fails.
     pause: u32,
-    period_start: Moment,
-    messages: usize,
-    writes: usize,
-    written_bytes: usize,
+    recent_preemption_rate: f64,
+    period: Period,
 }
 
 impl Batching {
     pub fn new() -> Self {
         let mode = BatchingMode::Immediate { periods_left: 0 };
-        Self { mode, pause: 1, period_start: Moment(0), messages: 0, writes: 0, written_bytes: 0 }
+        Self { mode, pause: 1, recent_preemption_rate: 0.0, period: Period::default() }
     }
 
     #[inline]
     pub fn count_messages(&mut self, messages: usize) {
-        self.messages += messages;
+        self.period.messages += messages;
     }
 
     #[inline]
     pub fn count_write(&mut self, bytes: usize) {
-        self.writes += 1;
-        self.written_bytes += bytes;
+        self.period.writes += 1;
+        self.period.written_bytes += bytes;
     }
 
-    /// The least time between two writes to one subscriber that the load calls for.
+    /// The least time between two writes to one subscriber that the load calls for, while `waiting`
+    /// subscribers have messages. `preemptions` counts the times that the average worker has lost its core.
     #[inline]
-    pub fn interval(&mut self, now: Moment) -> Duration {
-        if now.since(self.period_start) >= PERIOD {
-            self.end_period(now);
+    pub fn interval(&mut self, now: Moment, waiting: usize, preemptions: impl FnOnce() -> u64) -> Duration {
+        if now.since(self.period.start) >= PERIOD {
+            self.end_period(now, preemptions);
         }
-        if matches!(self.mode, BatchingMode::Holding { .. }) { INTERVAL } else { Duration::ZERO }
+        match self.mode {
+            BatchingMode::Immediate { .. } => Duration::ZERO,
+            BatchingMode::Holding { .. } if self.recent_preemption_rate < PREEMPTION_RATE_MIN => INTERVAL,
+            BatchingMode::Holding { .. } => {
+                (INTERVAL + INTERVAL_PER_SUBSCRIBER * waiting as u32).min(INTERVAL_MAX)
+            }
+        }
     }
 
-    fn end_period(&mut self, now: Moment) {
-        let rate = self.messages as f64 / now.since(self.period_start).as_secs_f64();
-        let has_small_writes = self.written_bytes < self.writes * LARGE_WRITE_BYTES;
-        self.mode = match self.mode {
+    fn end_period(&mut self, now: Moment, preemptions: impl FnOnce() -> u64) {
+        let ended = std::mem::replace(&mut self.period, Period { start: now, ..Period::default() });
+        let seconds = now.since(ended.start).as_secs_f64();
+        let rate = ended.messages as f64 / seconds;
+        self.period.preemptions_before = (rate >= SUSTAINED_RATE_MIN).then(preemptions);
+        if let (Some(before), Some(after)) = (ended.preemptions_before, self.period.preemptions_before) {
+            self.recent_preemption_rate =
+                blend(self.recent_preemption_rate, (after - before) as f64 / seconds);
+        }
+        self.mode = self.next_mode(rate, ended.written_bytes < ended.writes * LARGE_WRITE_BYTES);
+    }
+
+    fn next_mode(&mut self, rate: f64, has_small_writes: bool) -> BatchingMode {
+        match self.mode {
             BatchingMode::Immediate { periods_left: 0 } if rate >= SUSTAINED_RATE_MIN && has_small_writes => {
-                BatchingMode::Holding { periods: 0, rate_before: rate }
+                BatchingMode::Holding { periods: 0, rate_before: rate, recent_rate: rate }
             }
             BatchingMode::Immediate { periods_left } => {
                 BatchingMode::Immediate { periods_left: periods_left.saturating_sub(1) }
             }
-            BatchingMode::Holding { periods: 0, rate_before } if rate < rate_before * KEPT_RATE_MIN => {
-                let periods_left = self.pause;
-                self.pause = (self.pause * 2).min(PERIODS_MAX);
+            BatchingMode::Holding { periods, rate_before, recent_rate } => {
+                let recent_rate = blend(recent_rate, rate);
+                if recent_rate >= rate_before * KEPT_RATE_MIN && periods < PERIODS_MAX {
+                    return BatchingMode::Holding { periods: periods + 1, rate_before, recent_rate };
+                }
+                let periods_left = if periods < TRIAL_PERIODS { self.pause } else { 0 };
+                self.pause = (4 * periods_left).clamp(1, PERIODS_MAX);
                 BatchingMode::Immediate { periods_left }
             }
-            BatchingMode::Holding { periods, rate_before }
-                if rate < rate_before * KEPT_RATE_MIN || periods == PERIODS_MAX =>
-            {
-                BatchingMode::Immediate { periods_left: 0 }
-            }
-            BatchingMode::Holding { periods, rate_before } => {
-                self.pause = 1;
-                BatchingMode::Holding { periods: periods + 1, rate_before }
-            }
-        };
-        *self = Self { period_start: now, messages: 0, writes: 0, written_bytes: 0, ..*self };
+        }
     }
+}
+
+/// An average over the last few periods.
+fn blend(recent: f64, latest: f64) -> f64 {
+    0.75 * recent + 0.25 * latest
 }

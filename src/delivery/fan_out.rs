@@ -16,7 +16,7 @@ use super::journal::NOTED_RUN_BYTES_MAX;
 use super::lane::{Lane, Slice};
 use super::limits::hard_limit_bytes;
 use super::store::Store;
-use super::subscriber::{State, Tally};
+use super::subscriber::{State, Subscriber, Tally};
 use crate::budget::{Budget, Meter};
 use crate::log::{LARGE_FRAME_BYTES_MIN, LargeFrame};
 use crate::protocol::{Encoding, Id};
@@ -112,8 +112,7 @@ impl Slice<'_> {
     pub(super) fn fan_out(&mut self, list: &Subscribers, run: &PendingRun<'_>) {
         self.lane.batching.count_messages(run.messages);
         self.lane.queue.place.sequence = self.lane.store.last_sequence();
-        let limit_bytes = hard_limit_bytes(self.environment.settings.output_limits.pubsub);
-        if run.messages == 1 && run.resp2.len() > limit_bytes.min(FRAME_BYTES_MAX) / GROWTH_MAX {
+        if run.messages == 1 && self.may_be_huge(run.resp2.len()) {
             return self.for_each_open(list, |slice, index| slice.offer_huge_message(index, run));
         }
         match list.id() {
@@ -121,6 +120,34 @@ impl Slice<'_> {
             Some(id) if self.suits_journal(id, list, run) => self.add_to_journal(list, run),
             Some(id) => self.append_to_feeds(id, list, run),
         }
+    }
+
+    /// A short way for the commonest run of all: a small one, for one subscriber that needs no other
+    /// encoding. Returns `false`, having done nothing, for any other.
+    #[inline(always)]
+    pub(super) fn copy_as_it_is(
+        &mut self,
+        index: usize,
+        frames: &[u8],
+        messages: usize,
+        published: Moment,
+    ) -> bool {
+        let takes_resp2 = |subscriber: &mut Subscriber| subscriber.profile.encoding == Encoding::Resp2;
+        if self.may_be_huge(frames.len()) || !self.lane.subscribers.get_open(index).is_some_and(takes_resp2) {
+            return false;
+        }
+        self.lane.batching.count_messages(messages);
+        self.lane.queue.place.sequence = self.lane.store.last_sequence();
+        self.budget.charge(MEMBER_STEPS + APPEND_STEPS + Budget::steps_for_bytes(frames.len()));
+        self.lane.add_item(index, Encoded::Small(frames), messages, published);
+        true
+    }
+
+    /// Whether a message of this length in RESP2 could pass the hard limit in some encoding.
+    #[inline]
+    fn may_be_huge(&self, len: usize) -> bool {
+        len > hard_limit_bytes(self.environment.settings.output_limits.pubsub).min(FRAME_BYTES_MAX)
+            / GROWTH_MAX
     }
 
     /// One subscriber that lags can have a copy, but two must share a feed.
@@ -209,12 +236,9 @@ impl Slice<'_> {
     /// Makes a run an item of one subscriber's own. A large frame is still shared.
     #[inline]
     fn copy(&mut self, index: usize, run: &PendingRun<'_>) {
-        let lane = &mut *self.lane;
-        let subscriber = &mut lane.subscribers[index];
-        let encoded = run.encoded(subscriber.profile.encoding, &lane.meter, &mut self.budget);
-        subscriber.backlog.push(Content::Messages, encoded, run.messages, &mut lane.store);
-        lane.queue.add_messages(index, subscriber, run.published);
-        add_to_tally(&mut lane.tallies[index], encoded.len(), || lane.overgrown.push(index as u32));
+        let encoding = self.lane.subscribers[index].profile.encoding;
+        let encoded = run.encoded(encoding, &self.lane.meter, &mut self.budget);
+        self.lane.add_item(index, encoded, run.messages, run.published);
     }
 
     /// A message that is larger than a subscriber's hard limit is never queued for it, however fast
@@ -268,6 +292,16 @@ impl Slice<'_> {
                 }
             }
         });
+    }
+}
+
+impl Lane {
+    #[inline(always)]
+    fn add_item(&mut self, index: usize, encoded: Encoded<'_>, messages: usize, published: Moment) {
+        let subscriber = &mut self.subscribers[index];
+        subscriber.backlog.push(Content::Messages, encoded, messages, &mut self.store);
+        self.queue.add_messages(index, subscriber, published);
+        add_to_tally(&mut self.tallies[index], encoded.len(), || self.overgrown.push(index as u32));
     }
 }
 

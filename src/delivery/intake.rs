@@ -167,6 +167,11 @@ impl Slice<'_> {
         match &run.frames {
             Frames::Small(range) => {
                 let frames = &entry.small_frames[range.clone()];
+                if let Subscribers::One(slot) = run.to
+                    && self.copy_as_it_is(slot.index(), frames, run.messages, published)
+                {
+                    return;
+                }
                 let is_last = self.lane.intake.runs_taken + 1 == entry.runs.len();
                 if is_last && run.to.count() >= OPEN_RUN_SUBSCRIBERS_MIN {
                     let (to, frames, messages) = (run.to.clone(), frames.to_vec(), run.messages);

@@ -158,7 +158,12 @@ impl Slice<'_> {
     #[inline]
     fn queue_those_ready(&mut self) {
         let (lane, settings) = (&mut *self.lane, self.environment.settings);
-        let least = if settings.workers > 1 { lane.batching.interval(self.now) } else { Duration::ZERO };
+        let least = if settings.workers > 1 {
+            let preemptions = || (self.environment.preemptions)() / settings.workers as u64;
+            lane.batching.interval(self.now, lane.queue.waiting(), preemptions)
+        } else {
+            Duration::ZERO
+        };
         let mut intervals = [settings.write_interval.max(least), settings.http_write_interval.max(least)];
         // Messages that the server itself holds back must not get anybody evicted.
         if intervals != [Duration::ZERO; 2] && lane.meter.used_bytes() > lane.meter.limit_bytes() / 2 {

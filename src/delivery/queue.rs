@@ -113,6 +113,12 @@ impl WriteQueue {
         self.queued.len()
     }
 
+    /// Those in the round and those that are held.
+    #[inline]
+    pub fn waiting(&self) -> usize {
+        self.queued.len() + self.held.iter().map(BTreeSet::len).sum::<usize>()
+    }
+
     /// Where the lane was when the first in the queue joined it.
     #[inline]
     pub fn round_start(&self) -> Place {

@@ -130,14 +130,14 @@ impl SubscriberTable {
 impl Index<usize> for SubscriberTable {
     type Output = Subscriber;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, index: usize) -> &Subscriber {
         self.0[index].as_ref().expect("the slot is in use")
     }
 }
 
 impl IndexMut<usize> for SubscriberTable {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, index: usize) -> &mut Subscriber {
         self.0[index].as_mut().expect("the slot is in use")
     }

@@ -221,33 +221,38 @@ impl Entry {
     ) {
         let len = frame.encoded_len();
         let start = self.small_frames.len();
-        let frames = if start + self.other_bytes > ENCODED_BYTES_MAX && len > UNENCODED_BYTES {
-            self.leave_unencoded(frame, parts)
-        } else if len >= LARGE_FRAME_BYTES_MIN {
+        if start + self.other_bytes > ENCODED_BYTES_MAX && len > UNENCODED_BYTES {
+            let frames = self.leave_unencoded(frame, parts);
+            return self.add_run(to, frames, kept);
+        }
+        if len >= LARGE_FRAME_BYTES_MIN {
             self.other_bytes += len;
             self.block_bytes += len;
-            Frames::Large(Box::new(LargeFrame::new(frame, meter)))
-        } else {
-            frame.encode(&mut self.small_frames);
-            if let Some(Run { to: last_to, frames: Frames::Small(run), messages, kept: first }) =
-                self.runs.last_mut()
-                && last_to.is_same(to)
-                && run.len() + len <= RUN_BYTES_MAX
-                && first.map(|first| first + *messages as u32) == kept
+            return self.add_run(to, Frames::Large(Box::new(LargeFrame::new(frame, meter))), kept);
+        }
+        frame.encode(&mut self.small_frames);
+        match self.runs.last_mut() {
+            Some(Run { to: last_to, frames: Frames::Small(run), messages, kept: first })
+                if last_to.is_same(to)
+                    && run.len() + len <= RUN_BYTES_MAX
+                    && first.map(|first| first + *messages as u32) == kept =>
             {
                 run.end += len;
                 *messages += 1;
-                return;
             }
-            Frames::Small(start..start + len)
-        };
+            _ => self.add_run(to, Frames::Small(start..start + len), kept),
+        }
+    }
+
+    #[inline(always)]
+    fn add_run(&mut self, to: &Subscribers, frames: Frames, kept: Option<u32>) {
         self.lanes.add(to.lanes());
-        self.runs.push(Run { to: to.clone(), frames, messages: 1, kept });
+        // Unlike `push`, this builds the run in its place. Copying it there would stall the processor.
+        self.runs.extend(std::iter::once_with(|| Run { to: to.clone(), frames, messages: 1, kept }));
     }
 
     pub fn run(&mut self, to: &Subscribers, frames: Frames) {
-        self.lanes.add(to.lanes());
-        self.runs.push(Run { to: to.clone(), frames, messages: 1, kept: None });
+        self.add_run(to, frames, None);
     }
 
     /// Moves the messages of `later` behind this entry's.

@@ -25,7 +25,7 @@ const SMESSAGE: &[u8] = b"*3\r\n$8\r\nsmessage\r\n";
 const PMESSAGE: &[u8] = b"*4\r\n$8\r\npmessage\r\n";
 
 impl<'a> Frame<'a> {
-    #[inline]
+    #[inline(always)]
     pub fn encoded_len(&self) -> usize {
         let head = match self.via {
             Via::Channel => MESSAGE.len(),
@@ -35,7 +35,7 @@ impl<'a> Frame<'a> {
         head + bulk_len(self.channel) + bulk_len(self.payload)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, out: &mut Vec<u8>) {
         match self.via {
             Via::Channel => out.extend_from_slice(MESSAGE),
@@ -83,16 +83,19 @@ pub fn put_header(out: &mut Vec<u8>, marker: u8, len: usize) {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub fn put_bulk(out: &mut Vec<u8>, value: &[u8]) {
     put_header(out, b'$', value.len());
     out.extend_from_slice(value);
     out.extend_from_slice(b"\r\n");
 }
 
-#[inline]
+#[inline(always)]
 pub fn bulk_len(value: &[u8]) -> usize {
-    let digits = value.len().checked_ilog10().unwrap_or(0) as usize + 1;
+    let digits = match value.len() {
+        len @ 0..100 => 1 + usize::from(len >= 10),
+        len => len.ilog10() as usize + 1,
+    };
     1 + digits + 2 + value.len() + 2
 }
 

@@ -33,6 +33,15 @@ impl Replies {
         self.raw(&[b":", itoa::Buffer::new().format(value).as_bytes(), b"\r\n"]);
     }
 
+    /// An integer for each.
+    #[inline]
+    pub fn counts(&mut self, counts: &[usize]) {
+        if !self.muted {
+            self.bytes.reserve(counts.len() * b":1\r\n".len());
+            counts.iter().for_each(|&count| put_header(&mut self.bytes, b':', count));
+        }
+    }
+
     pub fn bulk(&mut self, value: impl AsRef<[u8]>) {
         if !self.muted {
             put_bulk(&mut self.bytes, value.as_ref());

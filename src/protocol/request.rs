@@ -105,6 +105,7 @@ enum LongArray {
 impl Parser {
     /// Parses the request at the start of `input`. After [`Parsed::Incomplete`], the next call must
     /// start at the same request. After a long one, a new parser must take the next.
+    #[inline]
     pub fn parse<'a>(
         &mut self,
         input: &'a [u8],
@@ -157,7 +158,7 @@ impl Parser {
     }
 
     /// Reads as many of the remaining bulk strings as have arrived. Returns whether that was all.
-    #[inline]
+    #[inline(always)]
     fn read_bulks<'a>(
         &mut self,
         input: &'a [u8],
@@ -196,7 +197,7 @@ impl Parser {
 }
 
 /// Reads a line such as `$12\r\n`. Returns its number, if it is one, and the line's length.
-#[inline]
+#[inline(always)]
 fn read_length(input: &[u8], too_big: ProtocolError) -> Result<Option<(Option<i64>, usize)>, ProtocolError> {
     let digit = |byte: u8| i64::from(byte - b'0');
     match *input {

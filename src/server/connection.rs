@@ -291,10 +291,7 @@ impl Connection {
         let outcome = match self.socket.poll_read(context, self.input.buffer()) {
             Poll::Ready(Ok(true)) => {
                 let received = self.input.unhandled().len() - before;
-                self.client().activity.bytes_in.add(received);
-                let counters = self.hub.stats().local();
-                counters.reads.add(1);
-                counters.bytes_in.add(received);
+                self.hub.count_read(self.client(), received);
                 return Poll::Ready(Ok(received));
             }
             Poll::Ready(Ok(false)) => Poll::Ready(Err(CloseReason::Left)),
@@ -344,9 +341,7 @@ impl Connection {
                 Err(_) => return Poll::Ready(Err(CloseReason::Broken)),
             };
             output.mark_sent(written.bytes);
-            let counters = self.hub.stats().local();
-            counters.writes.add(1);
-            counters.bytes_out.add(written.bytes);
+            self.hub.count_write(written.bytes);
             if output.unsent_len() == 0 && !written.needs_flush {
                 self.above_soft_limit = None;
                 return Poll::Ready(Ok(()));

@@ -57,7 +57,7 @@ impl Answers<'_> {
     #[inline]
     pub(super) fn write(self, replies: &mut Replies, counts: &[usize]) {
         match self {
-            Self::Each => counts.iter().for_each(|&count| replies.integer(count)),
+            Self::Each => replies.counts(counts),
             Self::Total => replies.integer(counts.iter().sum::<usize>()),
             Self::Null => replies.null(),
             Self::Array(groups) => {

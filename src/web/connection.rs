@@ -151,11 +151,7 @@ impl Connection {
             tracing::debug!(client = %self.client(), %error, "cannot read");
             CloseReason::Broken
         })?;
-        let received = self.input.unhandled().len() - before;
-        self.client().activity.bytes_in.add(received);
-        let counters = self.hub().stats().local();
-        counters.reads.add(1);
-        counters.bytes_in.add(received);
+        self.hub().count_read(self.client(), self.input.unhandled().len() - before);
         Poll::Ready(if goes_on { Ok(()) } else { Err(CloseReason::Left) })
     }
 
@@ -193,9 +189,7 @@ impl Connection {
             let written = ready!(self.socket.poll_write(context, &[IoSlice::new(self.output.unsent())]));
             let bytes = written.map_err(|_| CloseReason::Broken)?.bytes;
             self.output.mark_sent(bytes);
-            let counters = self.hub().stats().local();
-            counters.writes.add(1);
-            counters.bytes_out.add(bytes);
+            self.hub().count_write(bytes);
         }
         Poll::Ready(Ok(()))
     }

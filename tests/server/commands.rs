@@ -56,6 +56,31 @@ fn mpublish_obeys_channel_permissions() {
 }
 
 #[test]
+fn each_publish_of_a_pipeline_passes_the_checks() {
+    let server = Server::start(&["--max-name-length", "20", "--user", "u on nopass &o* &_* +publish"]);
+    let (mut listener, mut client) = (subscriber(&server, "open"), server.client());
+    client.check("AUTH u any", "OK");
+    let others = [
+        ("PUBLISH closed x", "-NOPERM"),
+        ("PUBLISH __fanwire__:lost x", "-ERR names that start"),
+        ("PUBLISH one-name-that-is-too-long x", "-ERR channel name"),
+        ("PUBLISH open x y", "-ERR wrong number"),
+        ("SPUBLISH open x", "-NOPERM"),
+        ("publish other x", "0"),
+    ];
+    let requests = others.iter().flat_map(|(other, _)| ["PUBLISH open a", "PUBLISH open b", other]);
+    client.write(
+        &requests.flat_map(|request| encode(&request.split(' ').collect::<Vec<_>>())).collect::<Vec<_>>(),
+    );
+    for (other, start) in others {
+        let replies = [(); 3].map(|()| client.read().to_string());
+        assert!(replies[..2] == ["1", "1"] && replies[2].starts_with(start), "{other}: {replies:?}");
+        assert_eq!([(); 2].map(|()| listener.read().to_string()), ["message open a", "message open b"]);
+    }
+    listener.expect_quiet();
+}
+
+#[test]
 fn clients_cannot_publish_to_reserved_names() {
     let server = Server::start(&[]);
     let (mut listener, mut client) = (subscriber(&server, "__fanwire__:lost"), server.client());

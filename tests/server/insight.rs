@@ -23,6 +23,8 @@ fn refused_commands_are_counted_by_known_names_and_logged_once() {
     }
     // It exists, so it is not among the refused.
     client.call("PUBLISH").error();
+    // Libraries try this unasked, and go on without it.
+    client.call("CLIENT MAINT_NOTIFICATIONS ON").error();
     let samples = scrape(&server);
     for (name, count) in [("get", 2), ("eval", 1), ("client|tracking", 1), ("monitor", 1), ("other", 2)] {
         assert_eq!(client.info(&format!("refused_{name}")), count);

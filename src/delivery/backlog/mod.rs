@@ -18,10 +18,14 @@ use super::store::Store;
 use crate::budget::{Budget, Meter};
 use crate::log::{Piece, RUN_BYTES_MAX};
 use crate::protocol::Encoding;
+use crate::system::prefetch::prefetch_after;
 
 /// What it costs to look at one chunk or item, and to move one reader.
 const SPAN_STEPS: usize = 8;
 const READER_STEPS: usize = 40;
+
+/// An item that is extended gets room for this many times its length, so that it seldom moves.
+const ITEM_GROWTH: usize = 4;
 
 /// The room for notes that a backlog starts with.
 const NOTES_MIN: usize = 16;
@@ -195,11 +199,12 @@ impl Backlog {
         }
         if len > last.capacity() {
             let before = last.capacity();
-            last.reserve_exact((2 * len).min(RUN_BYTES_MAX) - last.len());
+            last.reserve_exact((ITEM_GROWTH * len).min(RUN_BYTES_MAX) - last.len());
             self.item_bytes += last.capacity() - before;
             store.recount(before, last.capacity());
         }
         last.extend_from_slice(bytes);
+        prefetch_after(last);
         *mark = Mark { sequence, end: len as u32, messages: mark.messages + messages as u32 };
         true
     }

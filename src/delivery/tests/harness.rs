@@ -55,6 +55,8 @@ pub struct Harness {
     pub now: Moment,
     /// How far each write moves the clock.
     pub write_time: Duration,
+    /// How often in a second the process loses a core.
+    pub preemption_rate: u64,
     /// Whether `expected` is kept, which takes more time than the lanes do.
     pub is_modelled: bool,
 }
@@ -90,6 +92,7 @@ impl Harness {
             meter,
             now: Moment(0),
             write_time: Duration::ZERO,
+            preemption_rate: 0,
             is_modelled: true,
         }
     }
@@ -247,8 +250,14 @@ impl Harness {
             || timed_peers.iter().map(|peer| peer.sink.state.lock().writes as u32).sum::<u32>();
         let writes_before = count_writes();
         let clock = || self.now.after(self.write_time * (count_writes() - writes_before));
-        let environment =
-            Environment { log: &self.log, settings: &self.settings, stats: &self.stats, clock: &clock };
+        let preemptions = || self.now.0 * self.preemption_rate / 1_000_000_000;
+        let environment = Environment {
+            log: &self.log,
+            settings: &self.settings,
+            stats: &self.stats,
+            clock: &clock,
+            preemptions: &preemptions,
+        };
         let needs = lane.run_slice(cursor, mailbox, environment, &mut writes);
         self.now = clock();
         needs

@@ -114,14 +114,31 @@ fn the_time_of_a_round_is_that_of_one_write_to_each_with_or_without_an_interval(
 fn load(workers: usize, messages_per_step: usize, window: usize) -> (usize, usize) {
     let mut harness = Harness::new(1, 10);
     harness.settings.workers = workers;
+    load_on(harness, 10, messages_per_step, window)
+}
+
+/// As [`load`], with two workers and 100 subscribers.
+fn load_with_preemptions(preemption_rate: u64, window: usize) -> (usize, usize) {
+    let mut harness = Harness::new(1, 100);
+    harness.settings.workers = 2;
+    harness.preemption_rate = preemption_rate;
+    load_on(harness, 100, 20, window)
+}
+
+fn load_on(
+    mut harness: Harness,
+    subscribers: usize,
+    messages_per_step: usize,
+    window: usize,
+) -> (usize, usize) {
     harness.is_modelled = false;
-    (0..10).for_each(|channel| _ = harness.attach(UNLIMITED, [channel]));
+    (0..subscribers).for_each(|channel| _ = harness.attach(UNLIMITED, [channel]));
     let (mut messages, mut bytes) = (0, 0);
     for _ in 0..3000 {
         let received: usize = harness.peers.iter().map(|peer| peer.sink.state.lock().received.len()).sum();
         let unwritten = (bytes - received) * messages / bytes.max(1);
         for _ in 0..messages_per_step.min(window.saturating_sub(unwritten)) {
-            bytes += harness.publish(messages % 10, 10);
+            bytes += harness.publish(messages % subscribers, 10);
             messages += 1;
         }
         harness.run();
@@ -142,4 +159,18 @@ fn with_several_workers_only_a_sustained_load_is_batched() {
 fn batching_gives_way_to_publishers_that_wait_for_their_messages() {
     let (messages, _) = load(2, 20, 20);
     assert!(messages > 45_000, "{messages} of 60,000 messages were published");
+}
+
+#[test]
+fn writes_grow_further_only_while_cores_are_short_and_publishers_do_not_wait() {
+    let (_, with_own_cores) = load_with_preemptions(100, usize::MAX);
+    let (_, with_shared_cores) = load_with_preemptions(4000, usize::MAX);
+    assert!(
+        with_own_cores > 8000 && with_shared_cores < 5000,
+        "{with_own_cores} and {with_shared_cores} writes"
+    );
+
+    // This window allows the short interval, and not the long one.
+    let (messages, _) = load_with_preemptions(4000, 1000);
+    assert!(messages > 48_000, "{messages} of 60,000 messages were published");
 }
