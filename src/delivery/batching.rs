@@ -25,7 +25,7 @@ const INTERVAL_MAX: Duration = Duration::from_millis(50);
 
 /// Cores are short if a worker loses its own this often in a second. One that has a core to itself
 /// loses it some tens of times.
-const PREEMPTION_RATE_MIN: f64 = 200.0;
+const PREEMPTION_RATE_MIN: f64 = 125.0;
 
 /// The load is judged once in this time.
 const PERIOD: Duration = Duration::from_millis(10);

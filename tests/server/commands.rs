@@ -69,9 +69,7 @@ fn each_publish_of_a_pipeline_passes_the_checks() {
         ("publish other x", "0"),
     ];
     let requests = others.iter().flat_map(|(other, _)| ["PUBLISH open a", "PUBLISH open b", other]);
-    client.write(
-        &requests.flat_map(|request| encode(&request.split(' ').collect::<Vec<_>>())).collect::<Vec<_>>(),
-    );
+    client.send_raw(&requests.flat_map(|request| encode(request.split(' '))).collect::<Vec<_>>());
     for (other, start) in others {
         let replies = [(); 3].map(|()| client.read().to_string());
         assert!(replies[..2] == ["1", "1"] && replies[2].starts_with(start), "{other}: {replies:?}");
