@@ -50,6 +50,8 @@ impl Stream {
         self.flush(socket)?;
         let mut parts = parts.to_vec();
         let (mut rest, mut bytes) = (&mut parts[..], 0);
+        // A caller that only wants to flush may pass empty parts, of which rustls would take nothing.
+        IoSlice::advance_slices(&mut rest, 0);
         while !rest.is_empty() {
             let taken = self.0.writer().write_vectored(rest)?;
             bytes += taken;
