@@ -8,7 +8,7 @@ use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::chunk::{Chunk, EntryWriter, MARK_BYTES, Mark, Millis, SharedChunk, Slice};
+use super::chunk::{Chunk, EntryWriter, Mark, Millis, SharedChunk, Slice};
 use super::rules::RuleIndex;
 use crate::budget::Meter;
 use crate::routing::Name;
@@ -178,9 +178,12 @@ impl Channel {
         self.settle(totals);
         let held = (self.tail.chunk().end_offset() - self.settled_offset) as usize;
         let wanted = held.min(SMALL_CHUNK_BYTES).max(held / 8).clamp(1, CHUNK_BYTES_MAX);
-        let messages = ((1 << wanted.ilog2()) / (MARK_BYTES + entry_len)).max(1) as u16;
-        let next = self.tail.chunk().next(messages, entry_len, now);
+        let usual_len = (held + entry_len) / (self.count() as usize + 1);
+        let next = self.tail.chunk().next(1 << wanted.ilog2(), entry_len, usual_len, now);
         if !self.tail.chunk().is_empty() {
+            if self.tail.chunk().is_sparse() {
+                self.tail.replace(self.tail.chunk().tail_from(0), totals);
+            }
             self.full.push_back(self.tail.take().into_shared());
         }
         self.tail.replace(next, totals);

@@ -70,7 +70,7 @@ pub struct Mark {
     delay_millis: u32,
 }
 
-pub const MARK_BYTES: usize = size_of::<u128>();
+const MARK_BYTES: usize = size_of::<u128>();
 
 impl Mark {
     #[inline]
@@ -103,9 +103,13 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// The chunk that follows this one, with room for `messages` entries of `entry_len` bytes.
-    pub fn next(&self, messages: u16, entry_len: usize, now: Millis) -> Self {
-        let mut bytes = Vec::with_capacity(allocated(usize::from(messages) * (MARK_BYTES + entry_len)));
+    /// The chunk that follows this one. It has room for an entry of `first_len` bytes, and for as many of
+    /// `usual_len` as then fit in `size` bytes.
+    pub fn next(&self, size: u16, first_len: usize, usual_len: usize, now: Millis) -> Self {
+        let (first_bytes, usual_bytes) = (MARK_BYTES + first_len, MARK_BYTES + usual_len);
+        let others = usize::from(size).saturating_sub(first_bytes) / usual_bytes;
+        let mut bytes = Vec::with_capacity(allocated(first_bytes + others * usual_bytes));
+        let messages = 1 + others as u16;
         bytes.resize(usize::from(messages) * MARK_BYTES, 0);
         Self {
             bytes,
@@ -132,6 +136,12 @@ impl Chunk {
         bytes.extend_from_slice(&self.entries()[cut..]);
         let (messages_before, bytes_before) = (self.messages_before + start as u64, self.offset(start));
         Self { bytes, count, count_max: count, messages_before, bytes_before, ..*self }
+    }
+
+    /// Whether a copy with no room for more would be much smaller. Messages of mixed sizes can use up the
+    /// room for marks before that for entries, or the other way round.
+    pub fn is_sparse(&self) -> bool {
+        allocated(self.count() * MARK_BYTES + self.entries().len()) <= self.bytes.capacity() / 4 * 3
     }
 
     /// A copy with the same room.

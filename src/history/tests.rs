@@ -293,6 +293,20 @@ fn a_message_of_64_bytes_in_a_channel_of_1000_takes_at_most_160() {
 }
 
 #[test]
+fn messages_of_mixed_sizes_take_little_more_than_even_ones() {
+    let bytes_for = |len_at: &dyn Fn(usize) -> usize| {
+        let mut store = store(&rules(&[("*", 3000, 0)]), Numbering::Alone, usize::MAX);
+        (0..6000).for_each(|at| _ = publish(&mut store, "c", &vec![b'x'; len_at(at)], 0));
+        store.usage().bytes
+    };
+    for (large, period) in [(2000, 15), (2000, 2), (20_000, 2), (20_000, 100), (300, 7), (5000, 1000)] {
+        let mixed = bytes_for(&|at| if at % period == 0 { large } else { 20 });
+        let even = bytes_for(&|_| 20 + (large - 20) / period);
+        assert!(mixed < even * 3 / 2, "{mixed} bytes against {even}, with {large} in every {period}");
+    }
+}
+
+#[test]
 fn a_read_of_many_channels_is_bounded_and_still_large() {
     let mut store = store(&rules(&[("*", 10_000, 0)]), Numbering::Alone, usize::MAX);
     let names: Vec<_> = (0..100).map(|channel| channel.to_string()).collect();
