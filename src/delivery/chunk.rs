@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 
 use crate::budget::Block;
 use crate::log::Piece;
+use crate::system::prefetch::prefetch_after;
 
 /// A lane numbers all that it queues, and sends each subscriber its part in that order.
 pub type Sequence = u64;
@@ -172,11 +173,13 @@ impl<'a> Span<'a> {
         &self.bytes[self.offset..self.marks.last().map_or(self.offset, |last| last.end as usize)]
     }
 
-    /// Takes the first run off the span.
+    /// Takes the first run off the span, and asks for the next, which a merge comes to a few runs later.
     #[inline]
     pub fn take_run(&mut self) -> &'a [u8] {
         let end = self.marks[0].end as usize;
         self.marks = &self.marks[1..];
-        &self.bytes[std::mem::replace(&mut self.offset, end)..end]
+        let run = &self.bytes[std::mem::replace(&mut self.offset, end)..end];
+        prefetch_after(run);
+        run
     }
 }

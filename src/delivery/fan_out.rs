@@ -156,7 +156,7 @@ impl Slice<'_> {
         let Lane { store: Store { journal, .. }, queue, lagging, .. } = &mut *self.lane;
         let suits = run.resp2.len() <= NOTED_RUN_BYTES_MAX
             && list.count() <= JOURNAL_SUBSCRIBERS_MAX
-            && journal.is_quiet(id, queue.place.sequence, queue.round_start().sequence)
+            && journal.is_quiet(id, list.count(), queue.place.sequence, queue.round_start().sequence)
             && journal.has_room();
         let mut lagging_in_list = 0;
         if suits && lagging.len() > 1 {
@@ -185,8 +185,8 @@ impl Slice<'_> {
                 (lane.store.journal.add(sequence, bytes, run.messages), bytes.len())
             });
             subscriber.backlog.add_note(note, &mut lane.store);
-            lane.queue.add_messages(index, subscriber, run.published);
             add_to_tally(&mut lane.tallies[index], len, || lane.overgrown.push(index as u32));
+            lane.queue.add_messages(index, subscriber, run.published, lane.tallies[index].bytes);
         });
     }
 
@@ -212,7 +212,7 @@ impl Slice<'_> {
             lane.store.append((audience, at), sequence, encoded, run.messages, |reader| {
                 let index = reader.subscriber as usize;
                 let subscriber = &mut lane.subscribers[index];
-                lane.queue.add_messages(index, subscriber, run.published);
+                lane.queue.add_messages(index, subscriber, run.published, tallies[index].bytes);
                 subscriber.backlog.add_reader(reader)
             });
         }
@@ -300,8 +300,8 @@ impl Lane {
     fn add_item(&mut self, index: usize, encoded: Encoded<'_>, messages: usize, published: Moment) {
         let subscriber = &mut self.subscribers[index];
         subscriber.backlog.push(Content::Messages, encoded, messages, &mut self.store);
-        self.queue.add_messages(index, subscriber, published);
         add_to_tally(&mut self.tallies[index], encoded.len(), || self.overgrown.push(index as u32));
+        self.queue.add_messages(index, subscriber, published, self.tallies[index].bytes);
     }
 }
 

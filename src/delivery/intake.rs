@@ -233,6 +233,8 @@ impl Slice<'_> {
             backlog: Backlog::default(),
             waiting_since: None,
             last_write: None,
+            len_when_held: 0,
+            spared_writes: 0,
         };
         self.lane.subscribers.insert(index, subscriber);
         if index >= self.lane.tallies.len() {

@@ -25,6 +25,10 @@ const SEGMENTS_MAX: usize = 128;
 /// A list that gets more runs than this in a round is better off with feeds.
 const RUNS_PER_ROUND_MAX: u64 = 16;
 
+/// A short list needs more runs than that to repay the making of a feed.
+const SHORT_LIST_SUBSCRIBERS_MAX: usize = 32;
+const SHORT_LIST_RUNS_PER_ROUND_MAX: u64 = 64;
+
 /// How many lists the journal knows the frequency of. It takes any other for a quiet one.
 const KNOWN_LISTS: usize = 1024;
 
@@ -86,7 +90,13 @@ impl Journal {
 
     /// Counts a run of a list at `now`, and says whether that list gets only a few in a round.
     #[inline]
-    pub fn is_quiet(&mut self, list: ListId, now: Sequence, round_start: Sequence) -> bool {
+    pub fn is_quiet(
+        &mut self,
+        list: ListId,
+        subscribers: usize,
+        now: Sequence,
+        round_start: Sequence,
+    ) -> bool {
         // For subscribers that are held, the round lasts as long as their notes do.
         let round_len = now - round_start.min(self.oldest.unwrap_or(now));
         // A round starts at zero, so the longest one is remembered for the next few thousand runs.
@@ -98,7 +108,9 @@ impl Journal {
             None => self.round_len * 8,
         };
         *place = Some(Frequency { list, last_run: now, average_gap_eighths: eighths });
-        eighths / 8 * RUNS_PER_ROUND_MAX >= self.round_len
+        let is_short = subscribers <= SHORT_LIST_SUBSCRIBERS_MAX;
+        let runs_max = if is_short { SHORT_LIST_RUNS_PER_ROUND_MAX } else { RUNS_PER_ROUND_MAX };
+        eighths / 8 * runs_max >= self.round_len
     }
 
     /// Adds a run. At least one [`Journal::retain`] must follow.

@@ -158,23 +158,24 @@ impl Slice<'_> {
     #[inline]
     fn queue_those_ready(&mut self) {
         let (lane, settings) = (&mut *self.lane, self.environment.settings);
-        let least = if settings.workers > 1 {
+        let mut own_interval = Duration::ZERO;
+        if settings.workers > 1 {
             let preemptions = || (self.environment.preemptions)() / settings.workers as u64;
-            lane.batching.interval(self.now, lane.queue.waiting(), preemptions)
-        } else {
-            Duration::ZERO
-        };
-        let mut intervals = [settings.write_interval.max(least), settings.http_write_interval.max(least)];
-        // Messages that the server itself holds back must not get anybody evicted.
-        if intervals != [Duration::ZERO; 2] && lane.meter.used_bytes() > lane.meter.limit_bytes() / 2 {
-            intervals = [Duration::ZERO; 2];
+            own_interval = lane.batching.interval(self.now, lane.queue.waiting(), preemptions);
         }
-        lane.queue.start_slice(self.now, intervals);
+        let set_intervals = [settings.write_interval, settings.http_write_interval];
+        let holds = !own_interval.is_zero() || set_intervals != [Duration::ZERO; 2];
+        // Messages that the server itself holds back must not get anybody evicted.
+        if holds && lane.meter.used_bytes() <= lane.meter.limit_bytes() / 2 {
+            lane.queue.start_slice(self.now, set_intervals, own_interval);
+        } else {
+            lane.queue.start_slice(self.now, [Duration::ZERO; 2], Duration::ZERO);
+        }
         while !self.budget.is_spent()
             && let Some(index) = lane.queue.pop_due()
         {
             self.budget.charge(RELEASE_STEPS);
-            lane.queue.push(index, &mut lane.subscribers[index]);
+            lane.queue.release(index, &mut lane.subscribers[index], lane.tallies[index].bytes);
         }
         while let Some(index) = self.mailbox.take_woken() {
             if lane.subscribers.state(index) == State::Blocked {

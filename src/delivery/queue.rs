@@ -7,6 +7,10 @@ use super::chunk::Sequence;
 use super::subscriber::{State, Subscriber};
 use crate::system::clock::Moment;
 
+/// A subscriber that got nothing more while it was held may be waiting for each message before it causes the
+/// next, as one that calls a service does. The lane's own interval spares it for this many writes.
+const SPARED_WRITES: u8 = u8::MAX;
+
 /// Something for subscribers on the Redis ports, and the same for those on the HTTP ports.
 type ByPort<T> = [T; 2];
 
@@ -29,7 +33,9 @@ pub struct WriteQueue {
     /// Those that are [`State::Held`], by the time of their last write. That, and not the time at
     /// which they are due, so that a new interval applies to them too.
     held: ByPort<BTreeSet<(Moment, u32)>>,
-    /// The least time between two writes of messages to one subscriber.
+    /// The least time between two writes of messages to one subscriber, by the settings.
+    set_intervals: ByPort<Duration>,
+    /// The same, or the lane's own interval if that is longer.
     intervals: ByPort<Duration>,
     /// The time at the start of the slice.
     now: Moment,
@@ -38,9 +44,10 @@ pub struct WriteQueue {
 
 impl WriteQueue {
     #[inline]
-    pub fn start_slice(&mut self, now: Moment, intervals: ByPort<Duration>) {
+    pub fn start_slice(&mut self, now: Moment, set_intervals: ByPort<Duration>, own_interval: Duration) {
         self.now = now;
-        self.intervals = intervals;
+        self.set_intervals = set_intervals;
+        self.intervals = set_intervals.map(|interval| interval.max(own_interval));
     }
 
     #[inline]
@@ -49,20 +56,24 @@ impl WriteQueue {
         self.queued.push_back((index as u32, self.place));
     }
 
-    /// Notes that a subscriber was given messages.
+    /// Notes that a subscriber was given messages, and that its backlog now has `len` bytes.
     #[inline]
-    pub fn add_messages(&mut self, index: usize, subscriber: &mut Subscriber, published: Moment) {
+    pub fn add_messages(&mut self, index: usize, subscriber: &mut Subscriber, published: Moment, len: usize) {
         subscriber.waiting_since.get_or_insert(published);
         if subscriber.state == State::Idle {
-            self.push_or_hold(index, subscriber);
+            self.push_or_hold(index, subscriber, len);
         }
     }
 
-    fn push_or_hold(&mut self, index: usize, subscriber: &mut Subscriber) {
+    fn push_or_hold(&mut self, index: usize, subscriber: &mut Subscriber, len: usize) {
         let port = port_of(subscriber);
+        let interval =
+            if subscriber.spared_writes > 0 { self.set_intervals[port] } else { self.intervals[port] };
+        subscriber.spared_writes = subscriber.spared_writes.saturating_sub(1);
         match subscriber.last_write {
-            Some(last) if self.now.since(last) < self.intervals[port] => {
+            Some(last) if self.now.since(last) < interval => {
                 subscriber.state = State::Held;
+                subscriber.len_when_held = len as u32;
                 self.held[port].insert((last, index as u32));
             }
             _ => self.push(index, subscriber),
@@ -86,7 +97,15 @@ impl WriteQueue {
         }
     }
 
-    /// Takes a held subscriber whose interval has passed. The caller pushes it.
+    /// Queues a subscriber that [`WriteQueue::pop_due`] gave, and whose backlog has `len` bytes.
+    pub fn release(&mut self, index: usize, subscriber: &mut Subscriber, len: usize) {
+        if len as u32 == subscriber.len_when_held {
+            subscriber.spared_writes = SPARED_WRITES;
+        }
+        self.push(index, subscriber);
+    }
+
+    /// Takes a held subscriber whose interval has passed. The caller releases it.
     #[inline]
     pub fn pop_due(&mut self) -> Option<usize> {
         let (held, _) = (self.held.iter_mut().zip(self.intervals)).find(|(held, interval)| {

@@ -26,6 +26,10 @@ pub struct Subscriber {
     pub waiting_since: Option<Moment>,
     /// When messages were last written to it.
     pub last_write: Option<Moment>,
+    /// The length of its backlog when it last became [`State::Held`].
+    pub len_when_held: u32,
+    /// For how many more writes only the settings can hold it.
+    pub spared_writes: u8,
 }
 
 /// What a subscriber waits for.

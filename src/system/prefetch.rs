@@ -29,8 +29,8 @@ pub fn prefetch_value<T: ?Sized>(value: &T) {
     }
 }
 
-/// Asks for the memory that the next few hundred bytes added to `bytes` will take. A write that has to
-/// wait for memory holds up all later writes, and a hint holds up nothing.
+/// Asks for the memory just after `bytes`, to be read or written next. A write that has to wait for
+/// memory holds up all later writes, and a hint holds up nothing.
 #[inline(always)]
 pub fn prefetch_after(bytes: &[u8]) {
     for line in 0..VALUE_LINES_MAX {

@@ -174,3 +174,24 @@ fn writes_grow_further_only_while_cores_are_short_and_publishers_do_not_wait() {
     let (messages, _) = load_with_preemptions(4000, 1000);
     assert!(messages > 48_000, "{messages} of 60,000 messages were published");
 }
+
+#[test]
+fn a_subscriber_that_waits_for_each_message_is_seldom_held_beside_a_sustained_load() {
+    let mut harness = Harness::new(1, 2);
+    harness.settings.workers = 2;
+    harness.is_modelled = false;
+    let [busy, caller] = [0, 1].map(|channel| harness.attach(UNLIMITED, [channel]));
+    let writes_to = |harness: &Harness, peer: usize| harness.peers[peer].sink.state.lock().writes;
+    let mut calls = 0;
+    for _ in 0..3000 {
+        (0..20).for_each(|_| _ = harness.publish(0, 10));
+        if writes_to(&harness, caller) == calls {
+            harness.publish(1, 10);
+            calls += 1;
+        }
+        harness.run();
+        harness.pass_time(MILLISECOND / 10);
+    }
+    let busy_writes = writes_to(&harness, busy);
+    assert!(calls > 2400 && busy_writes < 300, "{calls} calls, and {busy_writes} writes for the load");
+}
