@@ -78,3 +78,25 @@ impl Stream {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rustls::server::ResolvesServerCertUsingSni;
+
+    use super::*;
+
+    #[test]
+    fn a_write_of_empty_parts_only_flushes() {
+        let config = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_no_client_auth()
+            .with_cert_resolver(Arc::new(ResolvesServerCertUsingSni::new()));
+        let mut stream = Stream::new(Arc::new(config)).unwrap();
+        let [empty, text] = [IoSlice::new(b""), IoSlice::new(b"text")];
+        for (parts, taken) in [(&[][..], 0), (&[empty], 0), (&[empty, empty], 0), (&[empty, text, empty], 4)]
+        {
+            assert_eq!(stream.write(&mut Vec::new(), parts).unwrap(), taken);
+        }
+    }
+}

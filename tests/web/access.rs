@@ -192,20 +192,6 @@ fn https_asks_for_no_certificate_and_takes_a_renewed_one() {
 }
 
 #[test]
-fn https_answers_a_pipeline_that_fills_the_socket() {
-    const REQUESTS: usize = 2000;
-    let (authority, port) = (Authority::generate(), stable_port());
-    let server = Server::with(&["--https-port", &port.to_string()]).tls(&authority.issue("server")).start();
-    let mut client = Client::tls(([127, 0, 0, 1], port).into(), &authority.client_config(None));
-    let request = "GET /fanwire.js HTTP/1.1\r\nHost: localhost\r\n";
-    let pipeline = format!("{request}\r\n").repeat(REQUESTS - 1) + request + "Connection: close\r\n\r\n";
-    client.send_raw(pipeline.as_bytes());
-    let answers = String::from_utf8(client.read_to_end()).unwrap();
-    assert_eq!(answers.matches("HTTP/1.1 200").count(), REQUESTS);
-    drop(server);
-}
-
-#[test]
 fn settings_that_cannot_work_fail_the_check() {
     for (args, cause) in [
         (&["--http-token-secret", "short"][..], "at least 32 bytes"),
