@@ -87,7 +87,7 @@ mod tests {
 
     #[test]
     fn a_write_of_empty_parts_only_flushes() {
-        let config = ServerConfig::builder_with_provider(Arc::new(rustls::crypto::ring::default_provider()))
+        let config = ServerConfig::builder_with_provider(crate::tls::provider())
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_no_client_auth()
