@@ -159,7 +159,7 @@ fn leaves_a_server_that_is_removed_from_its_cluster() {
     admins.iter_mut().for_each(|admin| admin.check("ACL SETUSER relay on >secret &* +@pubsub", "OK"));
     let all = list_url("redis", &servers, 0);
     let nodes = [node::start(&all, &[]), node::start(&as_relay(&all), &[])];
-    let witnesses = nodes.each_ref().map(Witnesses::join);
+    let mut witnesses = nodes.each_ref().map(Witnesses::join);
     // Only a server with no slots can be removed.
     admins.iter_mut().for_each(|admin| admin.check("CLUSTER DELSLOTSRANGE 0 5000", "OK"));
     admins[1].check("CLUSTER ADDSLOTSRANGE 0 5000", "OK");
@@ -172,9 +172,13 @@ fn leaves_a_server_that_is_removed_from_its_cluster() {
     ]);
     assert!(Process::spawn(removal).wait_for_exit().success());
     let sender = node::start(&all, &[]);
-    for (node, mut witnesses) in nodes.iter().zip(witnesses) {
+    // Both hear what is published for either, so both must be back first.
+    for witnesses in &mut witnesses {
         witnesses.expect_gap();
-        witnesses.expect_recovery(node, &sender);
+        witnesses.expect_end_of_gap();
+    }
+    for (node, witnesses) in nodes.iter().zip(witnesses) {
+        witnesses.expect_messages(node, &sender);
         assert_eq!(node::link_field(node, "upstream_address"), servers[1].addr().to_string());
     }
 }

@@ -202,9 +202,18 @@ impl Witnesses {
         self.staying.expect(GAP_NOTICE);
     }
 
-    /// The second notice comes when the subscriptions are back. `sender` may be another node.
+    /// `sender` may be another node.
     pub fn expect_recovery(mut self, node: &Server, sender: &Server) {
+        self.expect_end_of_gap();
+        self.expect_messages(node, sender);
+    }
+
+    /// The second notice comes when all subscriptions are back. Messages for the first of them may precede it.
+    pub fn expect_end_of_gap(&mut self) {
         self.staying.expect(GAP_NOTICE);
+    }
+
+    pub fn expect_messages(mut self, node: &Server, sender: &Server) {
         wait_for_link(sender, "up");
         node::wait_for_route(sender, node);
         let mut publisher = sender.client();
