@@ -59,7 +59,10 @@ fn publishes_that_wait_for_the_upstream_count_against_the_cap() {
         client
     };
     let _waiting: Vec<_> = (0..40).map(publish).collect();
-    eventually("most are closed", || admin.info("evicted_clients") >= 30);
+    // One that is read while the meter is at its ceiling gets an error, and the others are closed.
+    eventually("no more wait than fit under the cap", || {
+        admin.info("evicted_clients") + admin.info("total_error_replies") >= 30
+    });
 }
 
 #[test]
