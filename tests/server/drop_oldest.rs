@@ -206,12 +206,24 @@ fn a_backlog_of_replies_that_leaves_no_room_for_messages_is_closed() {
     let server = start("drop-oldest");
     let (mut client, mut publisher) = (Client::narrow(server.address()).resp3(), server.client());
     [LOST, "c"].into_iter().for_each(|channel| client.subscribe(channel));
+    let (payload, mut asked_bytes) = ("x".repeat(4000), 0);
     eventually("replies fill most of the limit", || {
-        client.send_args(["ECHO", &"x".repeat(4000)]);
         let list = publisher.call("CLIENT LIST TYPE pubsub");
-        let held =
-            list.text().split(' ').find_map(|field| field.strip_prefix("omem=")?.parse::<usize>().ok());
-        held.unwrap() > 240_000
+        let [held, written] = ["omem=", "tot-net-out="].map(|name| {
+            list.text()
+                .split(' ')
+                .find_map(|field| field.strip_prefix(name))
+                .unwrap()
+                .parse::<usize>()
+                .unwrap()
+        });
+        let is_full = held > 240_000;
+        // One request at a time, since several that the server found at once could pass the limit.
+        if !is_full && held + written >= asked_bytes {
+            client.send_args(["ECHO", &payload]);
+            asked_bytes += format!("${}\r\n{payload}\r\n", payload.len()).len();
+        }
+        is_full
     });
     publish_numbered(&mut publisher, "c", 0..1000, 100);
     eventually("the subscriber is gone", || publisher.numsub("c") == 0);

@@ -7,6 +7,13 @@ use crate::traffic::{expect_numbers, narrow_subscriber, number, numbered, publis
 
 const MB: usize = 1024 * 1024;
 
+/// A close is counted last, after the client has left its channels and its socket has been closed.
+#[track_caller]
+fn expect_one_close(admin: &mut Client, counter: &str) {
+    eventually("the close is counted", || admin.info(counter) > 0);
+    assert_eq!(admin.info(counter), 1);
+}
+
 #[test]
 fn the_default_hard_limit_is_32_mb() {
     let server = Server::start(&[]);
@@ -19,7 +26,7 @@ fn the_default_hard_limit_is_32_mb() {
     }
     eventually("the stuck subscriber is gone", || publisher.numsub("c") == 1);
     assert!(stuck.try_read().is_none());
-    assert_eq!(publisher.info("client_output_buffer_limit_disconnections"), 1);
+    expect_one_close(&mut publisher, "client_output_buffer_limit_disconnections");
 }
 
 #[test]
@@ -86,7 +93,7 @@ fn maxmemory_clients_closes_the_largest_holder_first() {
     large.read_to_end();
     expect_numbers(&mut small, 0..10);
     expect_numbers(&mut last, 0..30);
-    assert_eq!(publisher.info("evicted_clients"), 1);
+    expect_one_close(&mut publisher, "evicted_clients");
     server.wait_for_log("maxmemory_clients");
 }
 
@@ -136,7 +143,7 @@ fn maxmemory_clients_covers_unfinished_requests() {
     let _ = hoarder.try_send_raw(&request[..8 * MB]);
     hoarder.read_to_end();
     bystander.expect_quiet();
-    assert_eq!(server.client().info("evicted_clients"), 1);
+    expect_one_close(&mut server.client(), "evicted_clients");
 }
 
 #[test]

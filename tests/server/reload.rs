@@ -178,6 +178,8 @@ fn the_aclfile_is_read_despite_a_fault_in_the_settings_but_cannot_open_the_serve
 
     folder.write("users.acl", "");
     assert!(folder.reload(&server, &settings).contains("without a password"));
+    // This reload logs a second failure, which must not be taken for the outcome of the next.
+    server.wait_for_log("cannot reload the aclfile");
     assert!(server.client().call("PING").error().starts_with("NOAUTH"));
     folder.reload(&server, &format!("{settings}requirepass c"));
     assert!(admits(&server, "c") && !admits(&server, "b"));

@@ -123,10 +123,13 @@ fn slow_subscribers_hold_nobody_up() {
 /// redis#3893
 #[test]
 fn the_soft_limit_restarts_its_clock_and_needs_no_traffic() {
-    let server = Server::start(&["--client-output-buffer-limit", "pubsub 32mb 1mb 2"]);
+    // The first burst may take any time to read.
+    let server = Server::start(&["--client-output-buffer-limit", "pubsub 32mb 1mb 600"]);
     let (mut client, mut publisher) = (narrow_subscriber(&server, "c"), server.client());
     assert_eq!(publish_numbered(&mut publisher, "c", 0..8, MB as usize), [1; 8]);
     expect_numbers(&mut client, 0..8);
+    let reply = publisher.call_args(["CONFIG", "SET", "client-output-buffer-limit", "pubsub 32mb 1mb 2"]);
+    assert_eq!(reply.text(), "OK");
     // The passing of time is the subject here: a clock left running would now be past the limit.
     std::thread::sleep(Duration::from_secs(3));
 
