@@ -1,7 +1,7 @@
 //! Readers that wait in `XREAD BLOCK`.
 
 use crate::reading::{payloads, position, wait_for_blocked, xread};
-use crate::support::{Server, Signal};
+use crate::support::{Server, Signal, eventually};
 
 const KEEP: [&str; 4] = ["--history", "*", "3", "0"];
 const WAIT: &str = "XREAD BLOCK 0 STREAMS a b $ $";
@@ -88,6 +88,8 @@ fn a_reader_ends_with_its_peer_a_kill_a_revocation_or_a_shutdown() {
     leaving.send("PING");
     drop(leaving);
     wait_for_blocked(&server, 0);
+    // The kill below would count it until then.
+    eventually("the reader is forgotten", || !admin.call("CLIENT LIST").text().contains(" user=u "));
 
     let mut killed = blocked(&server);
     admin.check("CLIENT KILL USER u", "1");

@@ -65,6 +65,8 @@ fn numbers_its_own_messages(mut upstream: Peer, url: &str) {
     assert_eq!(payloads(&waiting.read()), "LOST");
     assert_error(&client.call("XINFO STREAM a"), "UPSTREAMDOWN");
     assert_error(&client.call("XREAD STREAMS a $"), "UPSTREAMDOWN");
+    // The history breaks off before the link's status changes.
+    wait_for_link(&node, "down");
     upstream.restart();
     wait_for_link(&node, "up");
     assert_eq!(position(&mut client, "a"), before_gap.plus(1));

@@ -118,7 +118,7 @@ fn changed_rules_start_a_new_epoch() {
 fn a_file_that_cannot_be_trusted_is_set_aside_and_the_log_says_why() {
     let (folder, path, cursor) = saved();
     let whole = fs::read(&path).unwrap();
-    let changed = |at: usize| [&whole[..at], &[whole[at] + 1], &whole[at + 1..]].concat();
+    let changed = |at: usize| [&whole[..at], &[whole[at].wrapping_add(1)], &whole[at + 1..]].concat();
     let cases = [
         (whole[..whole.len() - 1].to_vec(), "checksum"),
         (Vec::new(), "cut short"),

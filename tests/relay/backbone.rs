@@ -24,13 +24,20 @@ pub fn list_url(scheme: &str, servers: &[Peer], first: usize) -> String {
 }
 
 pub fn redis_cluster() -> [Peer; 3] {
+    redis_cluster_with([Some("0 5000"), Some("5001 10000"), Some("10001 16383")])
+}
+
+/// Each server has the given range of slots, or none.
+pub fn redis_cluster_with(slots: [Option<&str>; 3]) -> [Peer; 3] {
     let bus_ports = [(); 3].map(|()| stable_port().to_string());
     let servers =
         bus_ports.each_ref().map(|port| Peer::redis(&["--cluster-enabled", "yes", "--cluster-port", port]));
     let mut clients = servers.each_ref().map(|server| Client::tcp(server.addr()));
-    for (index, slots) in ["0 5000", "5001 10000", "10001 16383"].into_iter().enumerate() {
+    for (index, slots) in slots.into_iter().enumerate() {
         let next = (index + 1) % 3;
-        clients[index].check(&format!("CLUSTER ADDSLOTSRANGE {slots}"), "OK");
+        if let Some(slots) = slots {
+            clients[index].check(&format!("CLUSTER ADDSLOTSRANGE {slots}"), "OK");
+        }
         clients[index]
             .check(&format!("CLUSTER MEET 127.0.0.1 {} {}", servers[next].port(), bus_ports[next]), "OK");
     }
@@ -38,7 +45,8 @@ pub fn redis_cluster() -> [Peer; 3] {
         eventually("the cluster forms", || {
             let nodes = client.call("CLUSTER NODES");
             client.call("CLUSTER INFO").text().contains("cluster_state:ok")
-                && nodes.text().lines().filter(|line| line.contains(" connected ")).count() == 3
+                && !nodes.text().contains("handshake")
+                && nodes.text().lines().filter(|line| line.contains(" connected")).count() == 3
         });
     }
     servers

@@ -1,6 +1,6 @@
 //! Redis whose servers change: behind Sentinel, behind one address, and in a cluster.
 
-use crate::backbone::{Monitored, list_url, redis_cluster, replicated, url};
+use crate::backbone::{Monitored, list_url, redis_cluster, redis_cluster_with, replicated, url};
 use crate::node::{self, assert_error, assert_relays, subscriber};
 use crate::proxy::Proxy;
 use crate::scenarios::{self, Order, Witnesses};
@@ -154,15 +154,13 @@ fn prefers_a_master_and_keeps_looking_for_one_from_a_replica() {
 #[test]
 #[ignore = "needs Redis: run scripts/test"]
 fn leaves_a_server_that_is_removed_from_its_cluster() {
-    let servers = redis_cluster();
+    // Only a server with no slots can be removed.
+    let servers = redis_cluster_with([None, Some("0 8000"), Some("8001 16383")]);
     let mut admins = servers.each_ref().map(|server| Client::tcp(server.addr()));
     admins.iter_mut().for_each(|admin| admin.check("ACL SETUSER relay on >secret &* +@pubsub", "OK"));
     let all = list_url("redis", &servers, 0);
     let nodes = [node::start(&all, &[]), node::start(&as_relay(&all), &[])];
     let mut witnesses = nodes.each_ref().map(Witnesses::join);
-    // Only a server with no slots can be removed.
-    admins.iter_mut().for_each(|admin| admin.check("CLUSTER DELSLOTSRANGE 0 5000", "OK"));
-    admins[1].check("CLUSTER ADDSLOTSRANGE 0 5000", "OK");
     let mut removal = std::process::Command::new(redis_cli());
     removal.args([
         "--cluster",

@@ -157,7 +157,7 @@ impl Subscriber {
     pub fn next_or_ping(&mut self) -> Result<Value, End> {
         let is_timeout = |error: &std::io::Error| error.kind() == std::io::ErrorKind::WouldBlock;
         match self {
-            Self::WebSocket(socket) => match socket.read() {
+            Self::WebSocket(socket) => match read_message(socket) {
                 Ok(Message::Text(text)) => Ok(serde_json::from_str(&text).unwrap()),
                 Ok(Message::Close(Some(close))) => Err(End::CloseFrame(close.code.into())),
                 Err(tungstenite::Error::Io(error)) if !is_timeout(&error) => Err(End::Disconnected),
@@ -226,6 +226,16 @@ impl Subscriber {
         self.send(&command);
         let answer = self.next();
         assert!(answer["type"] == "error" && answer["ref"] == 7 && answer["code"] == code, "{answer}");
+    }
+}
+
+/// A signal interrupts a read that has a timeout, and tungstenite passes that on as an error.
+pub fn read_message(socket: &mut WebSocket<TcpStream>) -> tungstenite::Result<Message> {
+    loop {
+        match socket.read() {
+            Err(tungstenite::Error::Io(error)) if error.kind() == std::io::ErrorKind::Interrupted => {}
+            outcome => return outcome,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use tungstenite::protocol::frame::Frame;
 use tungstenite::protocol::frame::coding::{Data, OpCode};
 use tungstenite::protocol::{CloseFrame, frame::coding::CloseCode};
 
-use crate::clients::{Http, Transport, UPGRADE};
+use crate::clients::{Http, Transport, UPGRADE, read_message};
 use crate::node::{Node, token};
 
 #[test]
@@ -69,7 +69,7 @@ fn a_ping_between_fragments_and_a_close_are_answered() {
     let socket = subscriber.websocket();
     socket.send(fragment(r#"{"type":"subscribe","#, Data::Text, false)).unwrap();
     socket.send(Message::Ping("there?".into())).unwrap();
-    assert_eq!(socket.read().unwrap(), Message::Pong("there?".into()));
+    assert_eq!(read_message(socket).unwrap(), Message::Pong("there?".into()));
     socket.send(fragment(r#""channels":["open.a"],"ref":1}"#, Data::Continue, true)).unwrap();
     assert_eq!(subscriber.next(), json!({"type": "ok", "ref": 1}));
 
@@ -78,7 +78,7 @@ fn a_ping_between_fragments_and_a_close_are_answered() {
         .close(Some(CloseFrame { code: CloseCode::Library(4001), reason: "bye".into() }))
         .unwrap();
     subscriber.expect_end(4001);
-    assert_eq!(subscriber.websocket().get_mut().read(&mut [0]).unwrap(), 0);
+    assert_eq!(subscriber.websocket().get_mut().read_to_end(&mut Vec::new()).unwrap(), 0);
 }
 
 #[test]

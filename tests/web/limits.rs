@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 use tungstenite::Message;
 
-use crate::clients::{Http, Transport, UPGRADE};
+use crate::clients::{Http, Transport, UPGRADE, read_message};
 use crate::node::{Node, publisher};
-use crate::support::{Client, eventually};
+use crate::support::{Client, Signal, eventually};
 
 /// An event stream is told when to come back, since any status but 200 would end it for good.
 #[track_caller]
@@ -50,7 +50,12 @@ fn a_crowd_at_a_full_server_is_told_one_by_one() {
         stream.send("GET /subscribe?channel=open.a", &[], "");
         stream
     };
-    for mut stream in (0..200).map(connect).collect::<Vec<_>>() {
+    // In a crowd, a connection that is slow to send its request makes way. These have all sent theirs, and are
+    // few enough for any system's queue of connections.
+    node.signal(Signal::STOP);
+    let crowd: Vec<_> = (0..100).map(connect).collect();
+    node.signal(Signal::CONT);
+    for mut stream in crowd {
         assert_eq!(stream.read().status, 200);
     }
 }
@@ -92,21 +97,32 @@ fn a_request_that_never_ends_is_cut_off() {
 fn floods_of_pings_and_requests_are_served_at_the_rate_and_publishes_are_not_held_to_it() {
     const BEYOND_THE_BURST: Duration = Duration::from_millis(900);
     let node = Node::start(&[]);
-    let start = Instant::now();
+    let (start, mut operator) = (Instant::now(), node.client());
     let mut subscriber = node.subscribe(Transport::WebSocket, "");
     let socket = subscriber.websocket();
-    socket.get_mut().write_all(&b"\x89\x80\0\0\0\0".repeat(1200)).unwrap();
-    (0..1200).for_each(|_| assert!(matches!(socket.read().unwrap(), Message::Pong(_))));
+    let mut ping = |count| {
+        socket.get_mut().write_all(&b"\x89\x80\0\0\0\0".repeat(count)).unwrap();
+        (0..count).for_each(|_| assert!(matches!(read_message(socket).unwrap(), Message::Pong(_))));
+    };
+    ping(1200);
     assert!(start.elapsed() > BEYOND_THE_BURST);
+    // A server that was held up for a second has had no need to pause yet.
+    eventually("a pause is counted", || {
+        ping(50);
+        operator.info("http_pauses") > 0
+    });
+    // A pause is counted after the answer before it, so both floods end with a close.
+    socket.close(None).unwrap();
+    subscriber.expect_end(1000);
 
     let (start, mut http) = (Instant::now(), Http::connect(node.http));
     (0..1200).for_each(|_| assert_eq!(http.call("GET /nowhere", &[], "").status, 404));
     assert!(start.elapsed() > BEYOND_THE_BURST);
+    assert_eq!(http.call("GET /nowhere", &["Connection: close"], "").status, 404);
 
-    let mut operator = node.client();
     let (pauses, mut http, publisher) = (operator.info("http_pauses"), Http::connect(node.http), publisher());
     (0..3000).for_each(|_| assert_eq!(http.call("POST /publish?channel=a", &[&publisher], "x").status, 200));
-    assert!(pauses > 0 && operator.info("http_pauses") == pauses);
+    assert_eq!(operator.info("http_pauses"), pauses);
 }
 
 #[test]

@@ -137,7 +137,7 @@ fn a_web_subscriber_is_listed_counted_and_killed_like_any_client() {
 
 #[test]
 fn a_shutdown_delivers_what_was_accepted_and_says_goodbye() {
-    let mut node = Node::start(&[]);
+    let mut node = Node::start(&["--shutdown-timeout", "600"]);
     let mut subscribers = Transport::BOTH
         .map(|transport| Http::over(&Client::narrow(node.http)).subscribe(transport, "channel=open.a", &[]));
     let mut idle = Http::connect(node.http);

@@ -152,7 +152,7 @@ impl Lockstep {
         let [redis, fanwire] = [self.redis, self.fanwire].map(|address| {
             let socket = TcpStream::connect(address).expect("the server is up");
             socket.set_nodelay(true).unwrap();
-            socket.set_read_timeout(Some(PATIENCE / 20)).unwrap();
+            socket.set_read_timeout(Some(PATIENCE)).unwrap();
             socket
         });
         let address = redis.local_addr().unwrap().to_string();

@@ -16,12 +16,15 @@ function token(seconds) {
 test("the module renews its token, reports refusals, and keeps subscriptions apart", async (t) => {
   const page = await openApplication(t);
   await page.exposeFunction("token", token);
-  const result = await page.evaluate(async (url) => {
+  // To the page, the first token has a second left. The server gives it ten minutes, so the renewal is never late.
+  const given = { url, now: Date.now() + 599_000, firstToken: token(600) };
+  const result = await page.evaluate(async ({ url, now, firstToken }) => {
+    Date.now = () => now;
     const { connect } = await import(`${url}/fanwire.js`);
     const [received, renewal] = [[], Promise.withResolvers()];
     let tokens = 0;
     const link = connect({
-      token: () => (tokens++ === 0 ? window.token(3) : window.token(3600).finally(renewal.resolve)),
+      token: () => (tokens++ === 0 ? firstToken : window.token(3600).finally(renewal.resolve)),
       onError() {},
     });
     const subscribe = (name, selection) =>
@@ -43,7 +46,7 @@ test("the module renews its token, reports refusals, and keeps subscriptions apa
     const posted = await (await fetch(`${url}/publish?channel=nobody`, { method: "POST", headers })).json();
     link.close();
     return { received, refusal, posted, afterClose: await link.publish("a", "").catch((error) => error.code) };
-  }, url);
+  }, given);
   assert.deepEqual(result, {
     received: ["first /w==", "second text"],
     refusal: "forbidden",
