@@ -78,9 +78,11 @@ pub fn spawn(hub: &Arc<Hub>, socket: Socket, client: Arc<Client>) {
         let reason = connection.serve(&hub).await;
         // Rare waits are boxed, to keep the task of an idle connection small.
         Box::pin(connection.close(reason)).await;
-        let client = Arc::clone(connection.client());
+        let (client, socket) = (Arc::clone(connection.client()), Arc::clone(&connection.socket));
         drop(connection);
         hub.clients().forget(&client, reason);
+        // Last, so that a client which is cut off finds its place free and its close counted.
+        drop(socket);
     });
 }
 

@@ -70,9 +70,11 @@ pub fn spawn(port: &Arc<Port>, socket: Socket, client: Arc<Client>) {
             Err(reason) => reason,
         };
         Box::pin(connection.close(reason)).await;
-        let client = Arc::clone(connection.client());
+        let (client, socket) = (Arc::clone(connection.client()), Arc::clone(&connection.socket));
         drop(connection);
         hub.clients().forget(&client, reason);
+        // Last, so that a client which is cut off finds its place free and its close counted.
+        drop(socket);
     });
 }
 
