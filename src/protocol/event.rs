@@ -266,6 +266,15 @@ mod tests {
     }
 
     #[test]
+    fn the_least_length_of_an_event_counts_its_long_escapes_and_is_never_too_high() {
+        for byte in 0..=u8::MAX {
+            let payload = [byte; 1000];
+            let len = Event::Message(frame(&payload), None).to_bytes(Framing::WebSocket).len();
+            assert!((len / 3..=len).contains(&least_event_len(&payload)), "byte {byte}");
+        }
+    }
+
+    #[test]
     fn a_frame_has_the_shortest_header_and_its_length_is_found_again() {
         let overhead = Event::Message(frame(b""), None).to_bytes(Framing::WebSocket).len() - 2;
         for (json_len, header_len) in [(125, 2), (126, 4), (65535, 4), (65536, 10)] {

@@ -37,6 +37,22 @@ fn wait_to_reach(node: &Server, id: Id) {
     eventually(&format!("the node is at {id}"), || position(&mut node.client(), "a") == id);
 }
 
+#[test]
+fn the_backlog_of_a_node_may_pass_the_output_limit_by_the_size_of_the_history() {
+    let limits = ["--history-max-memory", "16mb", "--client-output-buffer-limit", "pubsub", "1mb", "0", "0"];
+    let root = Server::with(&["--history", "a*", "10", "0"]).args(&limits).start();
+    let (mut publisher, payload) = (root.client(), vec![b'x'; 100_000]);
+    let [mut stuck_node, mut stuck_subscriber] = [(); 2].map(|()| Client::narrow(root.address()));
+    assert_eq!(stuck_node.call_args(["HISTORYFEED", "0-0", "10 0", "a*"]).to_string(), "OK");
+    stuck_subscriber.subscribe("a");
+
+    (0..100).for_each(|_| _ = publisher.publish("a", &payload));
+    eventually("the subscriber is closed", || publisher.numsub("a") == 0);
+    publisher.check("PUBSUB NUMPAT", "1");
+    (0..150).for_each(|_| _ = publisher.publish("a", &payload));
+    eventually("the node is closed", || publisher.call("PUBSUB NUMPAT").integer() == 0);
+}
+
 fn numbers_its_own_messages(mut upstream: Peer, url: &str) {
     let (node, other) = (node(url, &[]), Server::start(&["--upstream", url]));
     wait_for_link(&other, "up");

@@ -60,6 +60,15 @@ fn a_crowd_at_a_full_server_is_told_one_by_one() {
     }
 }
 
+/// If each kept its place for as long as it may alone, the request would wait longer than a test does.
+#[test]
+fn silent_connections_to_a_full_server_make_way_for_a_request() {
+    let node = Node::start(&["--http-max-clients", "1"]);
+    let _subscriber = node.subscribe(Transport::WebSocket, "");
+    let _silent: Vec<_> = (0..560).map(|_| Http::connect(node.http)).collect();
+    node.request("GET /subscribe?channel=open.a", &UPGRADE, "").assert_refused(503, "full");
+}
+
 #[test]
 fn sizes_and_counts_are_bounded_at_their_edges() {
     let node = Node::start(&["--http-max-message-size", "1kb", "--http-max-subscriptions", "2"]);
