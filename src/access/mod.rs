@@ -20,6 +20,8 @@ pub use categories::Categories;
 pub use channels::ChannelDefault;
 pub use error::AccessError;
 pub use grant::Grant;
-pub use redis_commands::{UNLISTED_COMMAND, is_key_command, is_known as is_known_command, listed_name};
+pub use redis_commands::{
+    UNLISTED_COMMAND, is_key_command, is_known as is_known_command, is_optional_command, listed_name,
+};
 pub use user::{Request, User, Verdict};
 pub use users::{UserLine, UserSources, Users};

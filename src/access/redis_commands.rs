@@ -82,6 +82,11 @@ pub fn is_key_command(name: &[u8]) -> bool {
     NAMES.contains(name.as_slice()) || MODULE_PREFIXES.iter().any(in_module)
 }
 
+/// Whether libraries try the command of this [`listed_name`] on each connection, and do without it.
+pub fn is_optional_command(name: &str) -> bool {
+    name == "client|maint_notifications"
+}
+
 /// What [`listed_name`] gives for a command that is not in these lists.
 pub const UNLISTED_COMMAND: &str = "other";
 

@@ -1,7 +1,7 @@
 //! Whether a connection may run a command now. The checks come in Redis's order.
 
 use super::table::PUBLISH;
-use super::{Action, Error, Flags, Row};
+use super::{Action, Command, Error, Flags, Row};
 use crate::access::{Request, Verdict};
 use crate::broker::is_reserved;
 use crate::routing::Kind;
@@ -83,25 +83,10 @@ pub fn permit(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Result<(), Denia
         return Ok(());
     }
     let (kind, names) = row.guarded_names(args);
-    let request = Request {
-        command: row.name,
-        categories: row.categories,
-        first_argument: args.get(1).copied(),
-        kind,
-        names,
-    };
+    let request = request_of(&row, args.get(1).copied(), kind, names);
     if let Action::Broadcast = row.action {
         judge(turn, &Request { names: &[], ..request })?;
-        judge(
-            turn,
-            &Request {
-                command: PUBLISH.name,
-                categories: PUBLISH.categories,
-                first_argument: None,
-                kind,
-                names,
-            },
-        )?;
+        judge(turn, &request_of(&PUBLISH, None, kind, names))?;
     } else {
         judge(turn, &request)?;
     }
@@ -111,10 +96,20 @@ pub fn permit(turn: &mut Turn<'_>, row: Row, args: &[&[u8]]) -> Result<(), Denia
 /// As [`permit`] for a publish, but quicker and with no reason.
 #[inline(always)]
 pub fn permits_channel(turn: &mut Turn<'_>, row: Row, kind: Kind, channel: &[u8]) -> bool {
-    let (command, categories) = (row.name, row.categories);
-    let request = Request { command, categories, first_argument: Some(channel), kind, names: &[channel] };
+    let names = [channel];
+    let request = request_of(&row, Some(channel), kind, &names);
     turn.session.user().judge(&request, &mut turn.allowance.budget) == Ok(Verdict::Allowed)
         && check_name(turn, row, channel).is_ok()
+}
+
+#[inline(always)]
+fn request_of<'a>(
+    command: &Command,
+    first_argument: Option<&'a [u8]>,
+    kind: Kind,
+    names: &'a [&'a [u8]],
+) -> Request<'a> {
+    Request { command: command.name, categories: command.categories, first_argument, kind, names }
 }
 
 #[inline(always)]

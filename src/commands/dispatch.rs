@@ -7,7 +7,7 @@ use bumpalo::Bump;
 use super::checks::{Denial, check, check_login, check_unsubscribed};
 use super::pipeline::Pipeline;
 use super::{Action, Error, Flags, Found, Reply, Row, find, transaction};
-use crate::access::listed_name;
+use crate::access::{is_optional_command, listed_name};
 use crate::broker::{Allowance, Hub, Lack};
 use crate::budget::Budget;
 use crate::client::CloseReason;
@@ -187,11 +187,10 @@ fn handle_alone(turn: &mut Turn<'_>, found: Option<Found>, args: &[&[u8]]) -> Ha
 }
 
 /// Some libraries hide the error, so the operator is told of a command that cannot run here. Strangers
-/// are left out, or a port scan would look like a broken application. So is the one command that libraries
-/// try on each connection, and do without.
+/// are left out, or a port scan would look like a broken application.
 fn count_refusal(turn: &Turn<'_>, args: &[&[u8]]) {
     let command = listed_name(args);
-    if command != "client|maint_notifications"
+    if !is_optional_command(command)
         && check_login(turn).is_ok()
         && turn.hub.stats().count_refusal(command) == 1
     {

@@ -110,8 +110,7 @@ impl<'a> PendingRun<'a> {
 impl Slice<'_> {
     #[inline]
     pub(super) fn fan_out(&mut self, list: &Subscribers, run: &PendingRun<'_>) {
-        self.lane.batching.count_messages(run.messages);
-        self.lane.queue.place.sequence = self.lane.store.last_sequence();
+        self.lane.begin_run(run.messages);
         if run.messages == 1 && self.may_be_huge(run.resp2.len()) {
             return self.for_each_open(list, |slice, index| slice.offer_huge_message(index, run));
         }
@@ -136,8 +135,7 @@ impl Slice<'_> {
         if self.may_be_huge(frames.len()) || !self.lane.subscribers.get_open(index).is_some_and(takes_resp2) {
             return false;
         }
-        self.lane.batching.count_messages(messages);
-        self.lane.queue.place.sequence = self.lane.store.last_sequence();
+        self.lane.begin_run(messages);
         self.budget.charge(MEMBER_STEPS + APPEND_STEPS + Budget::steps_for_bytes(frames.len()));
         self.lane.add_item(index, Encoded::Small(frames), messages, published);
         true
@@ -296,6 +294,12 @@ impl Slice<'_> {
 }
 
 impl Lane {
+    #[inline(always)]
+    fn begin_run(&mut self, messages: usize) {
+        self.batching.count_messages(messages);
+        self.queue.place.sequence = self.store.last_sequence();
+    }
+
     #[inline(always)]
     fn add_item(&mut self, index: usize, encoded: Encoded<'_>, messages: usize, published: Moment) {
         let subscriber = &mut self.subscribers[index];

@@ -247,8 +247,7 @@ impl Entry {
     #[inline(always)]
     fn add_run(&mut self, to: &Subscribers, frames: Frames, kept: Option<u32>) {
         self.lanes.add(to.lanes());
-        // Unlike `push`, this builds the run in its place. Copying it there would stall the processor.
-        self.runs.extend(std::iter::once_with(|| Run { to: to.clone(), frames, messages: 1, kept }));
+        self.runs.push(Run { to: to.clone(), frames, messages: 1, kept });
     }
 
     pub fn run(&mut self, to: &Subscribers, frames: Frames) {

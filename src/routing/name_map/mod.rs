@@ -174,34 +174,40 @@ impl NameMap {
     /// Brings the entries of `names` into the cache.
     #[inline]
     pub fn warm<'a>(&self, names: impl Iterator<Item = &'a [u8]>) {
-        if self.len < WARMED_NAMES_MIN {
-            return;
-        }
-        step_together(names.map(|name| (&self.root, HASHER.hash_one(name))), |(node, hash)| {
-            let Node::Branch(branch) = node else {
-                node.prefetch_entries();
-                return None;
-            };
-            let child = &branch.children[child_index(hash, 0)];
-            prefetch_value(child);
-            Some((child, hash >> BITS_PER_LEVEL))
-        });
+        self.descend_together(names, |_, child| prefetch_value(child), Node::prefetch_entries);
     }
 
     /// As [`NameMap::warm`], for all that a change of each name reads.
     pub fn warm_for_changes<'a>(&self, names: impl Iterator<Item = &'a [u8]>) {
-        if self.len < WARMED_NAMES_MIN {
-            return;
-        }
-        step_together(names.map(|name| (&self.root, HASHER.hash_one(name))), |(node, hash)| {
-            let Node::Branch(branch) = node else { return None };
-            let child = &branch.children[child_index(hash, 0)];
+        let at_branch = |branch: &Branch, child: &Node| {
             match child {
                 Node::Empty => {}
                 Node::Bucket(entries, _) => prefetch_shared(entries),
                 Node::Branch(below) => prefetch_shared(below),
             }
             branch.spare.lock().iter().for_each(prefetch_shared);
+        };
+        self.descend_together(names, at_branch, |_| {});
+    }
+
+    /// Shows `at_branch` each branch on the way to a name, with the child that the way goes on to.
+    #[inline(always)]
+    fn descend_together<'a>(
+        &self,
+        names: impl Iterator<Item = &'a [u8]>,
+        at_branch: impl Fn(&Branch, &Node),
+        at_end: impl Fn(&Node),
+    ) {
+        if self.len < WARMED_NAMES_MIN {
+            return;
+        }
+        step_together(names.map(|name| (&self.root, HASHER.hash_one(name))), |(node, hash)| {
+            let Node::Branch(branch) = node else {
+                at_end(node);
+                return None;
+            };
+            let child = &branch.children[child_index(hash, 0)];
+            at_branch(branch, child);
             Some((child, hash >> BITS_PER_LEVEL))
         });
     }
