@@ -210,8 +210,9 @@ pub struct Activity {
     /// Received bytes that are not a whole request yet, and the memory that holds them.
     pub input_bytes: Gauge,
     pub input_capacity: Gauge,
-    /// Unsent replies of a connection that writes its own.
+    /// Unsent replies of a connection that writes its own, and the memory that holds them.
     pub reply_bytes: Gauge,
+    pub reply_capacity: Gauge,
     /// The commands that are queued, between `MULTI` and `EXEC`.
     pub multi_commands: OptionalGauge,
     pub multi_bytes: Gauge,
@@ -307,7 +308,8 @@ impl Client {
             + self.activity.multi_bytes.get()
             + self.activity.waiting_bytes.get()
             + self.subscriptions.bytes()
-            + self.output_bytes()
+            + self.activity.reply_bytes.get().max(self.activity.reply_capacity.get())
+            + self.backlog_bytes.get()
             + self.pinned_bytes.get()
     }
 

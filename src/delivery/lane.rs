@@ -142,7 +142,7 @@ impl Lane {
         if let Some(round) = self.rounds.end_slice(started, now, self.queue.len()) {
             mailbox.round_micros.set(round.as_micros() as usize);
         }
-        self.charge.set(self.store.held_bytes());
+        self.report_memory();
         let is_done = taken.is_at_end && self.queue.len() == 0 && self.overgrown.is_empty();
         if is_done && self.unchecked == 0 && !self.intake.has_open_run() && !mailbox.has_chores() {
             let times = self.queue.next_due().into_iter().chain(self.rounds.period_end());
@@ -150,6 +150,11 @@ impl Lane {
         } else {
             Needs::AnotherSlice
         }
+    }
+
+    #[inline]
+    pub(super) fn report_memory(&mut self) {
+        self.charge.set(self.store.held_bytes());
     }
 }
 

@@ -164,9 +164,10 @@ impl Slice<'_> {
     fn close_over_limit(&mut self, index: usize, refused_bytes: usize, reason: CloseReason) {
         // The client notes what it held at its close, for the log.
         let client = &self.lane.subscribers[index].client;
+        let backlog_bytes = client.backlog_bytes.get();
         client.backlog_bytes.set(self.lane.tallies[index].bytes + refused_bytes);
         client.close(reason);
-        client.backlog_bytes.set(0);
+        client.backlog_bytes.set(backlog_bytes);
         self.close(index);
     }
 

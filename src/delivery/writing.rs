@@ -219,6 +219,7 @@ impl Slice<'_> {
             Condition::Lagging(lag) => {
                 lane.store
                     .recount(LAG_BYTES + lag.replays.iter().map(Replaying::held_bytes).sum::<usize>(), 0);
+                drop(lag);
                 lane.lagging.swap_remove(&(index as u32));
                 subscriber.client.backlog_bytes.set(0);
                 subscriber.client.pinned_bytes.set(0);
@@ -240,12 +241,14 @@ impl Slice<'_> {
 
     /// Discards the output and takes no more. The slot is given up once it is also detached.
     pub(super) fn close(&mut self, index: usize) {
+        // The meter falls before the client's own figure, or eviction would close another for these bytes.
+        self.lane.subscribers[index].backlog.clear(&mut self.lane.store, &mut self.budget);
+        self.lane.report_memory();
         self.set_condition(index, Condition::KeepsUp);
         let lane = &mut *self.lane;
         let subscriber = &mut lane.subscribers[index];
         lane.queue.stop_holding(index, subscriber);
         subscriber.state = State::Closed;
-        subscriber.backlog.clear(&mut lane.store, &mut self.budget);
         lane.tallies[index] = Tally::default();
         lane.members_changed = lane.store.next_sequence();
         if subscriber.is_detached {

@@ -400,6 +400,7 @@ impl Connection {
         activity.input_bytes.set(self.input.unhandled().len());
         activity.input_capacity.set(input_capacity);
         activity.reply_bytes.set(output.unsent_len());
+        activity.reply_capacity.set(output.held_bytes());
         self.charge.set(input_capacity + output.held_bytes() + activity.multi_bytes.get());
     }
 

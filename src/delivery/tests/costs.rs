@@ -1,11 +1,16 @@
 //! What stuck subscribers cost, in bytes on the meter and in slices of work.
 
+use std::sync::{Arc, OnceLock};
+use std::task::Wake;
 use std::time::Duration;
 
 use fastrand::Rng;
 
 use super::harness::{Harness, UNLIMITED};
 use super::model::Verdict;
+use crate::budget::Meter;
+use crate::client::CloseReason;
+use crate::delivery::Chore;
 use crate::settings::SlowPolicy;
 
 const MB: usize = 1024 * 1024;
@@ -231,4 +236,26 @@ fn messages_from_before_a_subscriber_asked_for_notices_stay_and_later_ones_are_d
     harness.run();
     assert!(harness.dropped() > 400);
     assert_eq!(harness.verdict(peer), Verdict { lost: harness.dropped(), outstanding: 0 });
+}
+
+#[test]
+fn a_closed_subscriber_is_blamed_for_its_backlog_until_the_meter_has_fallen() {
+    /// The lane wakes a client just as it sets its backlog to zero.
+    struct MeterAtWake(Arc<Meter>, OnceLock<usize>);
+    impl Wake for MeterAtWake {
+        fn wake(self: Arc<Self>) {
+            self.1.get_or_init(|| self.0.used_bytes());
+        }
+    }
+    let mut harness = unmodelled(1, 1);
+    harness.attach(0, [0]);
+    repeat(&mut harness, 1000, |harness| harness.publish(0, 1000));
+    let (client, held_bytes) = (Arc::clone(&harness.peers[0].client), harness.meter.used_bytes());
+    let seen = Arc::new(MeterAtWake(Arc::clone(&harness.meter), OnceLock::new()));
+    client.close(CloseReason::MemoryLimit);
+    client.register(&Arc::clone(&seen).into());
+    harness.request(Chore::CheckLimits);
+    harness.run();
+    assert_eq!(client.backlog_bytes.get(), 0);
+    assert!(*seen.1.get().unwrap() < held_bytes / 4);
 }

@@ -1,11 +1,19 @@
 //! What a request makes the server hold is charged first, and refused at the cap.
 
 use super::*;
-use crate::support::Signal;
+use crate::support::{Signal, Value};
 use crate::traffic::subscriber;
 
 const CAP_BYTES: u64 = 8 * 1024 * 1024;
 const CAP: [&str; 2] = ["--maxmemory-clients", "8mb"];
+
+/// From one `CLIENT LIST`.
+fn figures_of_client<const N: usize>(admin: &mut Client, id: &Value, fields: [&str; N]) -> [u64; N] {
+    let line = admin.call(&format!("CLIENT LIST ID {id}"));
+    fields.map(|name| {
+        line.text().split(' ').find_map(|field| field.strip_prefix(name)).unwrap().parse().unwrap()
+    })
+}
 
 #[test]
 fn a_batch_whose_matches_pass_the_cap_is_refused_and_closes_nobody() {
@@ -123,10 +131,20 @@ fn a_reader_is_charged_for_the_history_that_its_unread_reply_keeps_alive() {
     let id = reader.call("CLIENT ID");
     reader.send(&format!("XREAD STREAMS {} {}", channels.join(" "), vec!["+"; channels.len()].join(" ")));
     eventually("it holds far more than it has yet to read", || {
-        let line = admin.call(&format!("CLIENT LIST ID {id}"));
-        let field = |name| {
-            line.text().split(' ').find_map(|field| field.strip_prefix(name)).unwrap().parse::<u64>().unwrap()
-        };
-        field("omem=") > 0 && field("tot-mem=") > 3 * field("omem=")
+        let [unsent, total] = figures_of_client(&mut admin, &id, ["omem=", "tot-mem="]);
+        unsent > 0 && total > 3 * unsent
+    });
+}
+
+#[test]
+fn a_client_is_charged_for_the_whole_buffer_of_a_reply_that_it_has_mostly_read() {
+    let server = Server::start(&[]);
+    let (mut admin, mut reader) = (server.client(), Client::narrow(server.address()));
+    let id = reader.call("CLIENT ID");
+    reader.send_raw(&transaction(&encode(["ECHO", &"x".repeat(1_000_000)]).repeat(8)));
+    std::io::Read::read_exact(&mut &*reader.socket(), &mut vec![0; 6_000_000]).unwrap();
+    eventually("its memory is that of the whole reply", || {
+        let [unsent, total] = figures_of_client(&mut admin, &id, ["omem=", "tot-mem="]);
+        unsent < 3_000_000 && total > 8_000_000
     });
 }
