@@ -5,7 +5,7 @@ use std::io::IoSlice;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, SemaphorePermit};
 
 use super::http::{BodyLength, Head, Persistence, Response};
 use super::problem::Status;
@@ -19,6 +19,7 @@ const READ_BYTES: usize = 4096;
 
 /// Browsers open connections ahead and send nothing. Such a one makes way after this long, if others wait.
 const PATIENCE_IN_A_CROWD: Duration = Duration::from_millis(50);
+const CROWD_STEP: Duration = Duration::from_millis(5);
 static CROWDED: Notify = Notify::const_new();
 
 /// Newcomers are let in one at a time, between the lanes' writes. The rest of a crowd waits in the
@@ -39,17 +40,26 @@ pub async fn accept_for_ever(port: Arc<Port>, listener: Listener) {
 /// error status, and that stops an `EventSource` for good.
 async fn turn_away(port: &Arc<Port>, socket: Socket, origin: Origin) {
     port.hub.stats().local().connections_refused.add(1);
-    if PATIENT_REFUSALS.available_permits() == 0 {
-        CROWDED.notify_one();
-    }
-    let (permit, own_port) = (PATIENT_REFUSALS.acquire().await, Arc::clone(port));
+    let (permit, own_port) = (wait_for_place().await, Arc::clone(port));
     port.hub.spawn(move |_| async move {
         tokio::select! {
+            // A request that has arrived is answered, however late this task runs.
+            biased;
             _ = tokio::time::timeout(PATIENCE, answer_one_request(&own_port, &socket, &origin)) => {}
             () = async { tokio::time::sleep(PATIENCE_IN_A_CROWD).await; CROWDED.notified().await } => {}
         }
         drop((socket, permit));
     });
+}
+
+/// Tells the silent ones to make way for as long as it waits, and no longer.
+async fn wait_for_place() -> SemaphorePermit<'static> {
+    loop {
+        match tokio::time::timeout(CROWD_STEP, PATIENT_REFUSALS.acquire()).await {
+            Ok(permit) => return permit.expect("the semaphore is never closed"),
+            Err(_) => CROWDED.notify_waiters(),
+        }
+    }
 }
 
 async fn answer_one_request(port: &Port, socket: &Socket, origin: &Origin) -> Option<()> {
@@ -76,4 +86,23 @@ async fn answer_one_request(port: &Port, socket: &Socket, origin: &Origin) -> Op
         socket.discard_input().await;
     }
     Some(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_crowd_that_has_gone_makes_nobody_give_way() {
+        let places = Vec::from_iter(std::iter::from_fn(|| PATIENT_REFUSALS.try_acquire().ok()));
+        let leaving = async {
+            CROWDED.notified().await;
+            tokio::time::sleep(2 * CROWD_STEP).await;
+            drop(places);
+        };
+        drop(tokio::join!(leaving, wait_for_place()));
+        assert!(!pin!(CROWDED.notified()).enable());
+    }
 }
