@@ -80,7 +80,7 @@ impl Broker {
     ///
     /// It waits while delivery as a whole is behind, but never for a slow subscriber. With an
     /// upstream, it waits until that has taken the message. If it is cancelled, the message may or
-    /// may not have been published.
+    /// may not have been published, but never after one that the host publishes later.
     pub async fn publish(
         &self,
         channel: impl AsRef<[u8]>,
@@ -93,7 +93,8 @@ impl Broker {
     ///
     /// All are published or none, and no other message and no change of a subscription comes between
     /// them. With an upstream that takes one that has transactions, as Redis and fanwire do and NATS
-    /// does not. The batch may be as large as `client-query-buffer-limit`.
+    /// does not. The batch may be as large as `client-query-buffer-limit`. One of more than about 100,000
+    /// messages may be refused as too much work while subscriptions keep changing.
     pub async fn publish_batch(
         &self,
         messages: &[(impl AsRef<[u8]>, impl AsRef<[u8]>)],
@@ -109,7 +110,7 @@ impl Broker {
         instance.check_names(messages.iter().map(|message| message.channel))?;
         // A loop of publishes that never wait must still let the caller's other tasks run.
         tokio::task::coop::consume_budget().await;
-        instance.wait_for_dropped().await;
+        instance.wait_for_abandoned().await;
         instance.check_running()?;
         if messages.is_empty() {
             return Ok(Counts::new());
@@ -210,7 +211,7 @@ impl Broker {
         let instance = &self.0.instance;
         // A loop that waits for a count must let the caller's other tasks change it.
         tokio::task::coop::consume_budget().await;
-        instance.wait_for_dropped().await;
+        instance.wait_for_abandoned().await;
         instance.hub.data().routes().get(kind, name).map_or(0, |subscribers| subscribers.count())
     }
 

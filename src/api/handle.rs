@@ -9,6 +9,7 @@ use super::subscriber::{Call, Request, check_open};
 use super::{Error, Names, Start};
 use crate::broker::is_reserved;
 use crate::client::Client;
+use crate::sync::answer_unless_closed;
 
 /// Changes a [`Subscription`](crate::Subscription) while another task reads it. It keeps neither the
 /// subscription nor the broker alive, and fails once either has ended.
@@ -38,7 +39,7 @@ use crate::client::Client;
 pub struct SubscriptionHandle {
     pub(super) instance: Arc<Instance>,
     pub(super) client: Arc<Client>,
-    pub(super) calls: mpsc::Sender<Call>,
+    pub(super) calls: mpsc::UnboundedSender<Call>,
 }
 
 impl SubscriptionHandle {
@@ -52,6 +53,9 @@ impl SubscriptionHandle {
 
     /// Adds `names` as [`Broker::subscribe_from`](crate::Broker::subscribe_from) does. Their past comes
     /// after what the stream has already, and a name that it has already gets its past again.
+    ///
+    /// No single id says how far the stream is while that past is unread, so until then it has no
+    /// [position](crate::Subscription::position).
     pub async fn subscribe_from(&self, names: &Names, start: Start) -> Result<(), Error> {
         self.instance.check_names(names.0.iter().map(|(_, name)| &**name))?;
         self.call(Request::SubscribeFrom(names.0.clone(), start.for_history())).await
@@ -68,9 +72,8 @@ impl SubscriptionHandle {
 
     async fn call(&self, request: Request) -> Result<(), Error> {
         let (sender, outcome) = oneshot::channel();
-        // If the task has ended, the call is dropped, and with it the sender.
-        let _ = self.calls.send(Box::new((request, sender))).await;
-        let outcome = outcome.await;
+        let _ = self.calls.send(Box::new((request, sender)));
+        let outcome = answer_unless_closed(outcome, self.calls.closed()).await;
         check_open(&self.instance, &self.client)?;
         outcome.map_or(Err(Error::Stopped), |outcome| outcome.map_err(Error::from_rejection))
     }

@@ -42,7 +42,8 @@ pub enum Start {
     After(Id),
     /// The newest message of each kept channel.
     LastValues,
-    /// As `After`, but a loss is followed by the last values. It suits a feed of states, such as prices.
+    /// As `After`, but if messages are missing from the start, the last values follow the loss in place of
+    /// the rest. It suits a feed of states, such as prices.
     AfterOrLastValues(Id),
 }
 

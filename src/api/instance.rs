@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{Notify, SetOnce};
+use tokio::sync::{Notify, SetOnce, watch};
 use tokio::task::AbortHandle;
 
 use super::Error;
@@ -29,18 +29,38 @@ pub struct Instance {
     pub unfinished: AtomicUsize,
     /// Whether one of them still had when the runtime went.
     pub has_cut_off: AtomicBool,
-    /// Subscriptions that were dropped, and may not have left the routes yet.
-    dropped: Mutex<VecDeque<Arc<Client>>>,
+    abandoned: Mutex<Abandoned>,
     /// Spares a publish that lock. It is written under it.
-    has_dropped: AtomicBool,
+    has_abandoned: AtomicBool,
 }
 
-struct AbortOnDrop(AbortHandle);
+/// Aborts a task that its caller no longer waits for.
+struct AbortOnDrop<'a> {
+    instance: &'a Instance,
+    task: AbortHandle,
+    /// The task holds the only receiver.
+    end: watch::Sender<()>,
+}
 
-impl Drop for AbortOnDrop {
+impl Drop for AbortOnDrop<'_> {
     fn drop(&mut self) {
-        self.0.abort();
+        if !self.end.is_closed() {
+            self.task.abort();
+            self.instance.note(|abandoned| {
+                abandoned.tasks.retain(|end| !end.is_closed());
+                abandoned.tasks.push(self.end.clone());
+            });
+        }
     }
+}
+
+/// What the host has given up, and what may not have ended yet.
+#[derive(Clone, Default)]
+struct Abandoned {
+    /// Subscriptions that were dropped. Each ends when it has left the routes.
+    subscriptions: VecDeque<Arc<Client>>,
+    /// An abort cannot stop a turn that is running, so a cancelled publish may still take effect.
+    tasks: Vec<watch::Sender<()>>,
 }
 
 impl Instance {
@@ -52,8 +72,8 @@ impl Instance {
             ended: SetOnce::new(),
             unfinished: AtomicUsize::new(0),
             has_cut_off: AtomicBool::new(false),
-            dropped: Mutex::default(),
-            has_dropped: AtomicBool::new(false),
+            abandoned: Mutex::default(),
+            has_abandoned: AtomicBool::new(false),
         }
     }
 
@@ -88,38 +108,51 @@ impl Instance {
         &self,
         work: impl Future<Output = T> + Send + 'static,
     ) -> Result<T, Error> {
-        let hub = Arc::clone(&self.hub);
+        let (hub, (end, running)) = (Arc::clone(&self.hub), watch::channel(()));
         let task = self.runtime.spawn(async move {
-            let _alarm = hub.lifecycle().panic_alarm();
+            let (_running, _alarm) = (running, hub.lifecycle().panic_alarm());
             work.await
         });
-        let _abort = AbortOnDrop(task.abort_handle());
+        let _abort = AbortOnDrop { instance: self, task: task.abort_handle(), end };
         task.await.map_err(|_| self.check_not_failed().err().unwrap_or(Error::Stopped))
     }
 
-    /// A drop cannot wait for the control plane, so the host's next publish or count waits in its place.
     pub fn note_dropped(&self, client: Arc<Client>) {
-        let mut dropped = self.dropped.lock();
-        while dropped.front().is_some_and(|oldest| !oldest.is_in_routes()) {
-            dropped.pop_front();
-        }
-        dropped.push_back(client);
-        self.has_dropped.store(true, SeqCst);
+        self.note(|Abandoned { subscriptions, .. }| {
+            while subscriptions.front().is_some_and(|oldest| !oldest.is_in_routes()) {
+                subscriptions.pop_front();
+            }
+            subscriptions.push_back(client);
+        });
     }
 
-    /// Resolves once no subscription that was dropped before this call is in the routes.
-    pub async fn wait_for_dropped(&self) {
-        if !self.has_dropped.load(SeqCst) {
+    fn note(&self, add: impl FnOnce(&mut Abandoned)) {
+        let mut abandoned = self.abandoned.lock();
+        add(&mut abandoned);
+        self.has_abandoned.store(true, SeqCst);
+    }
+
+    /// Resolves once all that was abandoned before this call has ended. A drop cannot wait, so the
+    /// host's next publish or count waits in its place.
+    pub async fn wait_for_abandoned(&self) {
+        if !self.has_abandoned.load(SeqCst) {
             return;
         }
-        let leaving = {
-            let mut dropped = self.dropped.lock();
-            dropped.retain(|client| client.is_in_routes());
-            self.has_dropped.store(!dropped.is_empty(), SeqCst);
-            dropped.iter().cloned().collect()
+        let Abandoned { subscriptions, tasks } = {
+            let mut abandoned = self.abandoned.lock();
+            abandoned.subscriptions.retain(|client| client.is_in_routes());
+            abandoned.tasks.retain(|end| !end.is_closed());
+            if abandoned.subscriptions.is_empty() && abandoned.tasks.is_empty() {
+                *abandoned = Abandoned::default();
+                self.has_abandoned.store(false, SeqCst);
+            }
+            abandoned.clone()
         };
+        for end in tasks {
+            end.closed().await;
+        }
         tokio::select! {
-            () = self.hub.clients().wait_until_gone(leaving) => {}
+            () = self.hub.clients().wait_until_gone(subscriptions.into()) => {}
             _ = self.ended.wait() => {}
         }
     }

@@ -3,6 +3,7 @@
 
 use std::io::{self, ErrorKind, IoSlice};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::task::{Context, Poll, Waker};
 
 use parking_lot::Mutex;
@@ -24,6 +25,8 @@ const METER_DIVISOR: usize = 4;
 pub struct Pipe {
     meter: Arc<Meter>,
     state: Mutex<State>,
+    /// The ids in the stream do not simply rise until this many replays have been read to their ends.
+    pub unordered_replays: AtomicUsize,
 }
 
 struct State {
@@ -62,7 +65,7 @@ impl Pipe {
             reader: None,
             writer: None,
         };
-        Self { meter: Arc::clone(meter), state: Mutex::new(state) }
+        Self { meter: Arc::clone(meter), state: Mutex::new(state), unordered_replays: AtomicUsize::new(0) }
     }
 
     /// Takes all that is there.

@@ -18,7 +18,8 @@ use crate::protocol::{Encoding, Id, Tag};
 use crate::routing::{Kind, Name};
 use crate::settings::SlowPolicy;
 
-/// The end of a replay is marked by an empty message here, whose id is the position at that place.
+/// The end of a replay is marked by an empty message here, whose id is the position at that place, if
+/// there is one.
 pub const POSITION_CHANNEL: &[u8] = b"__fanwire__:position";
 
 pub enum Request {
@@ -31,15 +32,25 @@ pub enum Request {
 pub type Call = Box<(Request, oneshot::Sender<Result<(), Rejection>>)>;
 
 /// Starts the task for a client that has been admitted.
-pub fn spawn(instance: &Arc<Instance>, client: &Arc<Client>, pipe: &Arc<Pipe>) -> mpsc::Sender<Call> {
+pub fn spawn(
+    instance: &Arc<Instance>,
+    client: &Arc<Client>,
+    pipe: &Arc<Pipe>,
+) -> mpsc::UnboundedSender<Call> {
     let mut output = Output::new(Arc::clone(client), Arc::clone(pipe) as Arc<dyn Sink>, instance.hub.meter());
     output.slow_policy = Some(SlowPolicy::DropOldest);
     // With nothing kept the two encodings give the same bytes, and RESP2 needs no transcoding.
     output.encoding = instance.hub.history().map(|_| Encoding::Numbered);
     instance.unfinished.fetch_add(1, SeqCst);
-    let subscriber =
-        Subscriber { instance: Arc::clone(instance), output, pipe: Arc::clone(pipe), has_departed: false };
-    let (sender, calls) = mpsc::channel(1);
+    let subscriber = Subscriber {
+        instance: Arc::clone(instance),
+        output,
+        pipe: Arc::clone(pipe),
+        replays: 0,
+        has_departed: false,
+    };
+    // With a bound, a call that its caller has stopped polling would hold up those of other tasks.
+    let (sender, calls) = mpsc::unbounded_channel();
     instance.runtime.spawn(subscriber.run(calls));
     sender
 }
@@ -54,18 +65,22 @@ struct Subscriber {
     instance: Arc<Instance>,
     output: Output,
     pipe: Arc<Pipe>,
+    /// How many replays have been put into the stream.
+    replays: usize,
     has_departed: bool,
 }
 
 impl Subscriber {
-    async fn run(mut self, mut calls: mpsc::Receiver<Call>) {
+    async fn run(mut self, mut calls: mpsc::UnboundedReceiver<Call>) {
         let (hub, client) = (Arc::clone(&self.instance.hub), Arc::clone(&self.output.client));
         let _alarm = hub.lifecycle().panic_alarm();
         let serving = async {
             while let Some(call) = calls.recv().await {
                 let (request, outcome) = *call;
-                // Boxed, so that a subscription that is not being changed stays small.
-                let _ = outcome.send(Box::pin(carry_out(&hub, &mut self.output, request)).await);
+                if !outcome.is_closed() {
+                    // Boxed, so that a subscription that is not being changed stays small.
+                    let _ = outcome.send(Box::pin(self.carry_out(&hub, request)).await);
+                }
             }
         };
         let _ = hub.lifecycle().unless_stopped(&client, serving).await;
@@ -77,33 +92,41 @@ impl Subscriber {
         hub.clients().forget(&client, CloseReason::Shutdown);
         self.has_departed = true;
     }
-}
 
-async fn carry_out(hub: &Hub, output: &mut Output, request: Request) -> Result<(), Rejection> {
-    // The first change also joins the channel of loss notices, before its own names so that none is missed.
-    let mut first = Vec::from_iter((!output.is_attached()).then(|| (Kind::Channel, LOST_CHANNEL.into())));
-    match request {
-        Request::Subscribe(names) => {
-            first.extend(names);
-            hub.subscribe(output, first, Batch::Divisible, |_, _, _| {}).await
-        }
-        Request::SubscribeFrom(names, start) => {
-            // That channel is not kept, so among the names to replay it would count as a loss.
-            if !first.is_empty() {
-                hub.subscribe(output, first, Batch::Divisible, |_, _, _| {}).await?;
+    async fn carry_out(&mut self, hub: &Hub, request: Request) -> Result<(), Rejection> {
+        let output = &mut self.output;
+        let is_first = !output.is_attached();
+        // The first change also joins the channel of loss notices, before its own names so that none is missed.
+        let mut first = Vec::from_iter(is_first.then(|| (Kind::Channel, LOST_CHANNEL.into())));
+        match request {
+            Request::Subscribe(names) => {
+                first.extend(names);
+                hub.subscribe(output, first, Batch::Divisible, |_, _, _| {}).await
             }
-            hub.subscribe_from(output, names, start, Some(Box::new(encode_position))).await
+            Request::SubscribeFrom(names, start) => {
+                let unordered_before = self.pipe.unordered_replays.load(SeqCst);
+                if is_first {
+                    // That channel is not kept, so among the names to replay it would count as a loss.
+                    hub.subscribe(output, first, Batch::Divisible, |_, _, _| {}).await?;
+                } else {
+                    self.pipe.unordered_replays.store(self.replays + 1, SeqCst);
+                }
+                let outcome = hub.subscribe_from(output, names, start, Some(Box::new(encode_position))).await;
+                match outcome {
+                    Ok(()) => self.replays += 1,
+                    Err(_) => self.pipe.unordered_replays.store(unordered_before, SeqCst),
+                }
+                outcome
+            }
+            Request::Unsubscribe(names) => hub.unsubscribe(output, names, |_, _, _| {}).await,
         }
-        Request::Unsubscribe(names) => hub.unsubscribe(output, names, |_, _, _| {}).await,
     }
 }
 
 fn encode_position(position: Option<Id>) -> Vec<u8> {
+    let frame = Frame { via: Via::Channel, channel: POSITION_CHANNEL, payload: b"" };
     let mut bytes = Vec::new();
-    if let Some(position) = position {
-        let frame = Frame { via: Via::Channel, channel: POSITION_CHANNEL, payload: b"" };
-        Encoding::Numbered.encode(frame, Tag::Id(position), &mut bytes);
-    }
+    Encoding::Numbered.encode(frame, position.map_or(Tag::None, Tag::Id), &mut bytes);
     bytes
 }
 

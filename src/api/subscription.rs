@@ -3,6 +3,7 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
@@ -29,6 +30,7 @@ pub struct Subscription {
     /// How much of `received` has been decoded.
     decoded: usize,
     position: Option<Id>,
+    replays_read: usize,
 }
 
 impl Subscription {
@@ -38,7 +40,7 @@ impl Subscription {
         let pipe = Arc::new(Pipe::new(instance.hub.meter()));
         let calls = subscriber::spawn(instance, &client, &pipe);
         let handle = SubscriptionHandle { instance: Arc::clone(instance), client, calls };
-        Ok(Self { handle, pipe, received: Vec::new(), decoded: 0, position })
+        Ok(Self { handle, pipe, received: Vec::new(), decoded: 0, position, replays_read: 0 })
     }
 
     /// Adds a channel to this stream.
@@ -76,9 +78,15 @@ impl Subscription {
     /// [after](crate::Start::After) it gets the kept messages that this one has not yielded.
     ///
     /// There is one from the start, even before any message. There is none if nothing is kept, and none
-    /// until [last values](crate::Start::LastValues) have all been read. [`Error::Lost`] does not move it.
+    /// until [last values](crate::Start::LastValues), or a past that a [handle](SubscriptionHandle::subscribe_from)
+    /// has added, have all been read. [`Error::Lost`] does not move it. A message that matches several
+    /// names moves it with its first copy.
     pub fn position(&self) -> Option<Id> {
-        self.position
+        self.position.filter(|_| !self.has_unordered_replay())
+    }
+
+    fn has_unordered_replay(&self) -> bool {
+        self.replays_read < self.pipe.unordered_replays.load(SeqCst)
     }
 
     /// The next item, if all of it has been received.
@@ -94,20 +102,24 @@ impl Subscription {
             return Some(Err(Error::Lost { count }));
         }
         let message = Message::new(frame, tag);
-        match tag {
-            Tag::None => {}
-            Tag::Id(id) => self.position = Some(Id(id)),
-            // The reader of the final one should not need another message to have a position.
-            Tag::LastValue(_) => self.pass_positions(),
+        if let Tag::Id(id) = tag {
+            self.position = Some(Id(id));
+        }
+        // The reader of a replay's final message should not need another to have a position.
+        if matches!(tag, Tag::LastValue(_)) || self.has_unordered_replay() {
+            self.pass_positions();
         }
         Some(Ok(message))
     }
 
     fn pass_positions(&mut self) {
-        while let Some((frame, Tag::Id(id), len)) = numbered::decode(&self.received[self.decoded..])
+        while let Some((frame, tag, len)) = numbered::decode(&self.received[self.decoded..])
             && frame.channel == POSITION_CHANNEL
         {
-            self.position = Some(Id(id));
+            if let Tag::Id(id) = tag {
+                self.position = Some(Id(id));
+            }
+            self.replays_read += 1;
             self.decoded += len;
         }
     }

@@ -187,7 +187,7 @@ impl Allowance {
             if total <= self.assured_bytes {
                 reservation.set(total);
             } else if reservation.try_set(total).is_err() {
-                return Err(self.out_of_memory());
+                return Err(self.out_of_memory(meter, total));
             }
         }
         self.reserved_bytes = total;
@@ -217,13 +217,15 @@ impl Allowance {
         self.reserved_bytes
     }
 
-    /// What follows when the meter is at its ceiling. One wait lets others give memory back.
+    /// What follows when the meter has no room for `bytes`. One wait lets others give memory back.
     #[cold]
-    pub(super) fn out_of_memory(&self) -> Stop {
-        if self.is_final || self.has_waited_for_memory {
-            Rejection::OutOfMemory.into()
-        } else {
+    pub(super) fn out_of_memory(&self, meter: &Meter, bytes: usize) -> Stop {
+        if !self.is_final && !self.has_waited_for_memory {
             Lack::Memory.into()
+        } else if bytes > meter.limit_bytes() {
+            Rejection::LargerThanMemory.into()
+        } else {
+            Rejection::OutOfMemory.into()
         }
     }
 }

@@ -184,7 +184,9 @@ impl Hub {
             output.set_waiting_bytes(bytes + copy_bytes);
             return Ok(());
         }
-        output.try_set_waiting_bytes(bytes + copy_bytes).map_err(|_| allowance.out_of_memory())
+        output
+            .try_set_waiting_bytes(bytes + copy_bytes)
+            .map_err(|_| allowance.out_of_memory(&self.meter, bytes + copy_bytes))
     }
 
     pub async fn unsubscribe(
@@ -193,7 +195,12 @@ impl Hub {
         names: Vec<(Kind, Name)>,
         mut at_edge: impl FnMut(Edge<'_>, &mut Change<'_>, &mut Output),
     ) -> Result<(), Rejection> {
-        output.set_waiting_bytes(names.iter().map(|(_, name)| size_of::<(Kind, Name)>() + name.len()).sum());
+        // A client must not be closed for listing the names that it is about to free.
+        let freeing = names.len().min(output.client.subscription_count());
+        let mut list_charge = self.meter.charge_for_work();
+        list_charge.set(freeing * size_of::<(Kind, Name)>());
+        let copied_bytes: usize = names.iter().map(|(_, name)| name.unshared_bytes()).sum();
+        output.set_waiting_bytes((names.len() - freeing) * size_of::<(Kind, Name)>() + copied_bytes);
         let mut remainder = Remainder::new(names);
         let leaving = self.work(|allowance| {
             allowance.leave_quick_pace_for(remainder.steps)?;

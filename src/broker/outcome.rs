@@ -28,6 +28,8 @@ pub enum Rejection {
     TooCostly,
     #[error("the request needs more memory than maxmemory-clients has left")]
     OutOfMemory,
+    #[error("the request needs more memory than all of maxmemory-clients")]
+    LargerThanMemory,
     #[error("too many subscriptions: max-subscriptions is {0}")]
     TooManySubscriptions(usize),
     #[error("the roll call's channel is reserved for relay nodes")]

@@ -10,6 +10,7 @@ use super::interest::{Interest, Key, Keys, Leftover};
 use super::link::{Pacer, Publish, Receipt};
 use crate::broker::upstream::{DOWN, Forwarded, Refusal};
 use crate::budget::{Charge, Meter};
+use crate::sync::answer_unless_closed;
 
 /// Publishers wait while this much is on its way to the upstream and back. It fills a 10 Gbit/s link with a
 /// round trip of over a millisecond, and several copies of it fit in an upstream's default backlog.
@@ -88,7 +89,7 @@ impl LinkHandle {
         let (done, results) = oneshot::channel();
         let receipt = Receipt { done, room };
         self.publishes.send(Publish { messages, atomic, receipt }).await.map_err(|_| down())?;
-        results.await.map_err(|_| {
+        answer_unless_closed(results, self.publishes.closed()).await.ok_or_else(|| {
             Refusal(format!(
                 "{DOWN} the link broke before the upstream answered: the message may have been published"
             ))

@@ -37,6 +37,14 @@ impl Name {
     pub fn is_allocated(len: usize) -> bool {
         len > INLINE_BYTES_MAX
     }
+
+    /// The bytes that no other name keeps alive.
+    pub fn unshared_bytes(&self) -> usize {
+        match &self.0 {
+            Storage::Shared(bytes) if Arc::strong_count(bytes) == 1 => bytes.len(),
+            Storage::Shared(_) | Storage::Inline(_) => 0,
+        }
+    }
 }
 
 impl From<&[u8]> for Name {

@@ -1,6 +1,7 @@
 //! The structures by which threads and tasks meet, and nothing else, so that loom can check them as
 //! they are.
 
+mod answer;
 #[allow(unsafe_code)]
 mod claim;
 mod gate;
@@ -9,6 +10,7 @@ mod primitives;
 #[allow(unsafe_code)]
 mod queue;
 
+pub use answer::answer_unless_closed;
 pub use claim::{Claim, Held};
 pub use gate::Gate;
 pub use line::{Arrival, Line, Permit};

@@ -48,9 +48,10 @@ fn stopped(reason: CloseReason) -> Rejection {
 impl From<Rejection> for Problem {
     fn from(rejection: Rejection) -> Self {
         let status = match &rejection {
-            Rejection::TooLarge | Rejection::TooCostly | Rejection::TooManySubscriptions(_) => {
-                Status::TooLarge
-            }
+            Rejection::TooLarge
+            | Rejection::LargerThanMemory
+            | Rejection::TooCostly
+            | Rejection::TooManySubscriptions(_) => Status::TooLarge,
             Rejection::ShuttingDown | Rejection::OutOfMemory | Rejection::Closed => Status::Unavailable,
             Rejection::ReservedForNodes => Status::Forbidden,
             // The upstream's own words may name its address or its users, which are not for strangers.

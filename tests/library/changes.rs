@@ -5,9 +5,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Waker};
 
-use fanwire::{Error, Names};
+use fanwire::{Broker, Error, Names, SubscriptionHandle};
 
-use crate::{local, next_payload, payloads_to_end};
+use crate::support::Client;
+use crate::{in_time, listening, local, next_payload, payloads_to_end};
 
 #[tokio::test]
 async fn unsubscribing_keeps_what_was_counted_and_ends_only_that_name() -> Result<(), Error> {
@@ -113,7 +114,7 @@ async fn a_call_that_is_refused_adds_no_name() -> Result<(), Error> {
     for (names, cause) in refusals {
         let error = handle.subscribe(&Names::channels(["a"]).and(names)).await.unwrap_err();
         assert!(matches!(&error, Error::Refused(text) if text.contains(cause)), "{error}");
-        assert_eq!(error.is_retryable(), cause == "maxmemory-clients");
+        assert!(!error.is_retryable());
         assert_eq!(broker.subscriber_count("a").await, 0);
     }
     tokio::spawn(async move { handle.subscribe(&Names::channels(["kept", "a", "a", "b"])).await })
@@ -160,5 +161,53 @@ async fn a_drop_shows_in_the_next_count_however_many_names_it_had() -> Result<()
         drop(subscriptions);
         assert_eq!(broker.publish("0", "x").await?, 0);
     }
+    Ok(())
+}
+
+fn numbered_channels(numbers: std::ops::Range<usize>) -> Names {
+    Names::channels(numbers.map(|number| format!("{number:030}")))
+}
+
+/// Subscribes until the next few names would not fit under `maxmemory-clients 1mb`, and returns their count.
+async fn fill_to_the_cap(broker: &Broker, handle: &SubscriptionHandle) -> Result<usize, Error> {
+    let (mut admin, mut count) = (Client::tcp(broker.local_addr().unwrap()), 0);
+    while admin.info("mem_clients_normal") < 950_000 {
+        handle.subscribe(&numbered_channels(count..count + 50)).await?;
+        count += 50;
+    }
+    Ok(count)
+}
+
+#[tokio::test]
+async fn a_call_that_fits_only_once_others_have_freed_memory_is_worth_another_try() -> Result<(), Error> {
+    let broker = listening(&[("maxmemory-clients", "1mb")]);
+    let holder = broker.subscribe("c").await?;
+    let names = numbered_channels(0..fill_to_the_cap(&broker, &holder.handle()).await? / 2);
+    assert!(broker.subscribe_many(&names).await.unwrap_err().is_retryable());
+    drop(holder);
+    assert_eq!(broker.subscriber_count("c").await, 0);
+    broker.subscribe_many(&names).await.map(drop)
+}
+
+#[tokio::test]
+async fn leaving_many_names_near_the_cap_gets_nobody_closed() -> Result<(), Error> {
+    let broker = listening(&[("maxmemory-clients", "1mb")]);
+    let mut subscription = broker.subscribe("kept").await?;
+    let count = fill_to_the_cap(&broker, &subscription.handle()).await?;
+    subscription.handle().unsubscribe(&numbered_channels(0..count)).await?;
+    assert_eq!(broker.publish("kept", "x").await?, 1);
+    assert_eq!(next_payload(&mut subscription).await, "x");
+    Ok(())
+}
+
+#[tokio::test]
+async fn calls_that_are_no_longer_polled_hold_up_no_other() -> Result<(), Error> {
+    let broker = local(&[]);
+    let subscription = broker.subscribe("c").await?;
+    let (handle, names) = (subscription.handle(), numbered_channels(0..2000));
+    let mut parked = [(); 4].map(|()| Box::pin(handle.subscribe(&names)));
+    parked.iter_mut().for_each(|call| _ = call.as_mut().poll(&mut Context::from_waker(Waker::noop())));
+    in_time(handle.unsubscribe(&Names::channels(["c"]))).await?;
+    assert_eq!(broker.subscriber_count("c").await, 0);
     Ok(())
 }

@@ -202,3 +202,20 @@ async fn a_cursor_holds_across_an_orderly_restart() -> Result<(), Error> {
     assert_eq!(payloads_to_end(&mut subscription).await, ["before", "after"]);
     Ok(())
 }
+
+#[tokio::test]
+async fn there_is_no_position_until_the_past_that_a_handle_added_has_been_read() -> Result<(), Error> {
+    let broker = local(&[KEEP_MANY]);
+    let start = position(&broker).await;
+    let mut subscription = broker.subscribe_from(&Names::channels(["kept.a"]), Start::After(start)).await?;
+    broker.publish_batch(&[("kept.b", "b1"), ("kept.b", "b2"), ("kept.a", "a1")]).await?;
+    assert_eq!(next(&mut subscription).await.id(), subscription.position());
+
+    subscription.handle().subscribe_from(&Names::channels(["kept.b"]), Start::After(start)).await?;
+    assert_eq!(subscription.position(), None);
+    assert_eq!(next_payload(&mut subscription).await, "b1");
+    assert_eq!(subscription.position(), None);
+    assert_eq!(next_payload(&mut subscription).await, "b2");
+    assert_eq!(subscription.position(), Some(position(&broker).await));
+    Ok(())
+}

@@ -1,5 +1,7 @@
 //! Batches, counts, the link's state, and which errors are worth another try.
 
+use std::task::{Context, Waker};
+
 use fanwire::{Broker, Error, LinkState, Names};
 
 use crate::support::{Client, Server};
@@ -101,5 +103,26 @@ async fn a_service_can_ride_out_the_loss_of_its_upstream() -> Result<(), Error> 
     node.shutdown().await?;
     assert!(!node.publish("c", "x").await.unwrap_err().is_retryable());
     assert_eq!(node.link_state(), LinkState::Down);
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_publish_that_was_given_up_does_not_follow_a_later_one() -> Result<(), Error> {
+    let broker = listening(&[("workers", "2")]);
+    let mut admin = Client::tcp(broker.local_addr().unwrap());
+    let (mut subscription, batch) = (broker.subscribe("c").await?, vec![("c", "old"); 20_000]);
+    for _ in 0..3 {
+        let turns_before = admin.info("total_costly_turns");
+        let mut given_up = Box::pin(broker.publish_batch(&batch));
+        let _ = given_up.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        eventually(|| admin.info("total_costly_turns") > turns_before).await;
+        drop(given_up);
+        broker.publish("c", "new").await?;
+        // This one is as costly, and so waits for the turn that was given up.
+        broker.publish_batch(&vec![("nobody", ""); 20_000]).await?;
+        broker.publish("c", "end").await?;
+        while next_payload(&mut subscription).await != "new" {}
+        assert_eq!(next_payload(&mut subscription).await, "end");
+    }
     Ok(())
 }

@@ -7,7 +7,7 @@ use crate::traffic::{expect_numbers, narrow_subscriber, number, numbered, publis
 
 const MB: usize = 1024 * 1024;
 
-/// A close is counted last, after the client has left its channels and its socket has been closed.
+/// A close is counted only after the client has left its channels.
 #[track_caller]
 fn expect_one_close(admin: &mut Client, counter: &str) {
     eventually("the close is counted", || admin.info(counter) > 0);

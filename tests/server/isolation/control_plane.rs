@@ -97,7 +97,7 @@ fn a_mixed_transaction_publishes_all_or_nothing() {
     listener.call_args(["PSUBSCRIBE", &format!("a{}", costly_pattern(200))]);
     let costly = encode(["PUBLISH", &"a".repeat(5000), "x"]);
     let large = encode(["MPUBLISH", "c"].into_iter().chain(std::iter::repeat_n("x", 4000)));
-    for (publish, error) in [(costly, TOO_COSTLY), (large, "OOM")] {
+    for (publish, error) in [(costly, TOO_COSTLY), (large, "needs more memory")] {
         client.send_raw(&transaction(
             &[encode(["PING"]), encode(["PUBLISH", "c", "x"]), publish.repeat(6)].concat(),
         ));

@@ -21,7 +21,7 @@ fn a_batch_whose_matches_pass_the_cap_is_refused_and_closes_nobody() {
     let (mut listener, mut publisher) = (server.client(), server.client());
     subscribe_all(&mut listener, "PSUBSCRIBE", (0..1000).map(|number| format!("[c{number}]")));
     let reply = publisher.call_args(["MPUBLISH", "c"].into_iter().chain(std::iter::repeat_n("x", 6000)));
-    assert!(reply.to_string().contains("OOM"), "{reply:?}");
+    assert!(reply.to_string().contains("needs more memory"), "{reply:?}");
     listener.expect_quiet();
     assert_eq!(publisher.info("evicted_clients"), 0);
 }
@@ -47,7 +47,7 @@ fn a_subscribe_that_would_pass_the_cap_is_refused_whole() {
     let reply = client.call_args(
         std::iter::once("SUBSCRIBE".to_owned()).chain((0..100_000).map(|number| number.to_string())),
     );
-    assert!(reply.to_string().contains("OOM"), "{reply:?}");
+    assert!(reply.to_string().contains("needs more memory"), "{reply:?}");
     assert_eq!((client.info("subscriptions"), client.info("evicted_clients")), (0, 0));
 }
 
