@@ -80,7 +80,8 @@ impl Broker {
     ///
     /// It waits while delivery as a whole is behind, but never for a slow subscriber. With an
     /// upstream, it waits until that has taken the message. If it is cancelled, the message may or
-    /// may not have been published, but never after one that the host publishes later.
+    /// may not have been published. It never follows one that the host publishes later, unless the
+    /// connection to the upstream breaks in between.
     pub async fn publish(
         &self,
         channel: impl AsRef<[u8]>,

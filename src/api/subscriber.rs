@@ -85,6 +85,8 @@ impl Subscriber {
         };
         let _ = hub.lifecycle().unless_stopped(&client, serving).await;
         drop(calls);
+        // A call that was cut off has added no replay.
+        self.pipe.unordered_replays.fetch_min(self.replays, SeqCst);
         if client.closure().is_none() {
             self.pipe.begin_draining();
         }

@@ -79,8 +79,8 @@ impl Subscription {
     ///
     /// There is one from the start, even before any message. There is none if nothing is kept, and none
     /// until [last values](crate::Start::LastValues), or a past that a [handle](SubscriptionHandle::subscribe_from)
-    /// has added, have all been read. [`Error::Lost`] does not move it. A message that matches several
-    /// names moves it with its first copy.
+    /// has added, have all been read, which may show only at the next call to read. [`Error::Lost`] does not
+    /// move it. A message that matches several names moves it with its first copy.
     pub fn position(&self) -> Option<Id> {
         self.position.filter(|_| !self.has_unordered_replay())
     }

@@ -195,7 +195,8 @@ impl Hub {
         names: Vec<(Kind, Name)>,
         mut at_edge: impl FnMut(Edge<'_>, &mut Change<'_>, &mut Output),
     ) -> Result<(), Rejection> {
-        // A client must not be closed for listing the names that it is about to free.
+        // The list counts as work, or a client near the cap would be closed for leaving. Only its own
+        // copies of long names count against it, as its request did.
         let freeing = names.len().min(output.client.subscription_count());
         let mut list_charge = self.meter.charge_for_work();
         list_charge.set(freeing * size_of::<(Kind, Name)>());

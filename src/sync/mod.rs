@@ -1,5 +1,5 @@
-//! The structures by which threads and tasks meet, and nothing else, so that loom can check them as
-//! they are.
+//! The structures by which threads and tasks meet. They know nothing of the broker, so that loom can
+//! check the queue, the claim and the lines as they are.
 
 mod answer;
 #[allow(unsafe_code)]

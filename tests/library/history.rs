@@ -6,7 +6,7 @@ use fanwire::{Broker, Error, Id, Message, Names, Start, Subscription};
 use tokio::sync::Semaphore;
 
 use crate::support::Client;
-use crate::{in_time, listening, local, next_payload, node_of, payloads_to_end};
+use crate::{eventually, in_time, listening, local, next_payload, node_of, payloads_to_end};
 
 const KEEP_THREE: (&str, &str) = ("history", "kept.* 3 0");
 const KEEP_MANY: (&str, &str) = ("history", "kept.* 100000 0");
@@ -217,5 +217,26 @@ async fn there_is_no_position_until_the_past_that_a_handle_added_has_been_read()
     assert_eq!(subscription.position(), None);
     assert_eq!(next_payload(&mut subscription).await, "b2");
     assert_eq!(subscription.position(), Some(position(&broker).await));
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_past_that_a_shutdown_kept_from_being_added_leaves_the_position() -> Result<(), Error> {
+    let root = listening(&[KEEP_MANY]);
+    let broker = node_of(&root, &[KEEP_MANY, ("upstream-timeout", "600")]).await;
+    let mut subscription = broker.subscribe("kept.a").await?;
+    let start = subscription.position().expect("a node that is ready has a position");
+    // The call waits for the history to come this far.
+    let ahead = format!("{}-1000000", start.to_string().split_once('-').unwrap().0).parse().unwrap();
+    let handle = subscription.handle();
+    let adding = tokio::spawn(async move {
+        handle.subscribe_from(&Names::channels(["kept.b"]), Start::After(ahead)).await
+    });
+    eventually(|| subscription.position().is_none()).await;
+
+    broker.shutdown().await?;
+    assert!(adding.await.unwrap().is_err());
+    assert!(payloads_to_end(&mut subscription).await.is_empty());
+    assert_eq!(subscription.position(), Some(start));
     Ok(())
 }

@@ -113,7 +113,7 @@ async fn a_publish_that_was_given_up_does_not_follow_a_later_one() -> Result<(),
     let (mut subscription, batch) = (broker.subscribe("c").await?, vec![("c", "old"); 20_000]);
     for _ in 0..3 {
         let turns_before = admin.info("total_costly_turns");
-        let mut given_up = Box::pin(broker.publish_batch(&batch));
+        let mut given_up = Box::pin(tokio::task::unconstrained(broker.publish_batch(&batch)));
         let _ = given_up.as_mut().poll(&mut Context::from_waker(Waker::noop()));
         eventually(|| admin.info("total_costly_turns") > turns_before).await;
         drop(given_up);
