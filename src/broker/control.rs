@@ -282,7 +282,7 @@ impl<'a> Change<'a> {
         if let Some((slot, instruction)) = output.take_instruction() {
             self.entry.instruct(slot, instruction);
         }
-        output.note_appended(self.entry.bytes() + self.changes * CHANGE_BYTES);
+        output.pacing.note_appended(self.entry.bytes() + self.changes * CHANGE_BYTES);
     }
 
     /// Appends the change, and lets go of the control plane.

@@ -65,6 +65,12 @@ impl DataPlane {
         self.log.admits_newcomer()
     }
 
+    /// Whether a connection must see room in the log before it is read again. It says so only once.
+    #[inline]
+    pub fn take_need_for_room(&self, output: &mut Output) -> bool {
+        output.pacing.take_need_for_room(&self.log)
+    }
+
     /// For a task that adds to the log outside any turn.
     pub async fn wait_for_room(&self) {
         if !self.has_room() {
@@ -113,7 +119,7 @@ impl DataPlane {
         let mut entry = Entry::new(now);
         entry.instruct(slot, instruction);
         self.charge_if_large(&mut entry);
-        output.note_appended(entry.bytes());
+        output.pacing.note_appended(entry.bytes());
         allowance.lanes.add(self.log.append_anywhere(entry));
     }
 

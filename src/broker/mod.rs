@@ -16,6 +16,7 @@ mod membership;
 mod off_worker;
 mod outcome;
 mod output;
+mod pacing;
 mod publish;
 mod readiness;
 mod resume;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::pacing::Pacing;
 use super::shared_reply::{Parts, SharedReply};
 use crate::budget::{Charge, Meter, OverCeiling};
 use crate::client::Client;
@@ -16,10 +17,6 @@ use crate::settings::SlowPolicy;
 
 /// A reply buffer up to this size is kept for the next turn.
 const KEPT_REPLY_BYTES_MAX: usize = 256;
-
-/// A connection that only subscribes and asks may put this much in a full log. A health check thus
-/// does not wait behind publishers, and a flood of requests does.
-const UNPACED_BYTES_MAX: usize = 16 * 1024;
 
 /// A connection writes its own replies until it first subscribes. From then on it has a slot, and
 /// its replies travel through the log, so that they take their place among its messages.
@@ -41,8 +38,7 @@ pub struct Output {
     told: Profile,
     /// For the client's subscriptions and its waiting bytes.
     charge: Charge,
-    /// What it has put in the log since it was last seen to have room.
-    unpaced_bytes: usize,
+    pub(super) pacing: Pacing,
 }
 
 impl Output {
@@ -59,7 +55,7 @@ impl Output {
             hears_of_losses: false,
             told: Profile::default(),
             charge: meter.charge(0),
-            unpaced_bytes: 0,
+            pacing: Pacing::default(),
         }
     }
 
@@ -191,27 +187,6 @@ impl Output {
         bytes.drain(..self.sent);
         self.handed_over();
         Some((slot, Instruction::Reply { bytes, profile: self.told }))
-    }
-
-    #[inline]
-    pub(super) fn note_appended(&mut self, bytes: usize) {
-        self.unpaced_bytes = self.unpaced_bytes.saturating_add(bytes);
-    }
-
-    /// Its next requests are likely to be publishes too, and are better left unread than held.
-    #[inline]
-    pub(super) fn note_published(&mut self, bytes: usize) {
-        self.note_appended(bytes.max(UNPACED_BYTES_MAX));
-    }
-
-    /// Whether the connection must see room in the log before it is read again. It says so only once.
-    #[inline]
-    pub fn take_need_for_room(&mut self) -> bool {
-        let needs_room = self.unpaced_bytes >= UNPACED_BYTES_MAX;
-        if needs_room {
-            self.unpaced_bytes = 0;
-        }
-        needs_room
     }
 
     /// Charges the client for what its request keeps while it waits.

@@ -140,13 +140,12 @@ impl Hub {
             return true;
         }
         self.data.charge_if_large(&mut entry);
-        let bytes = entry.bytes();
         let lanes = self.data.log.append_under(snapshot, entry, is_as_good);
         match (publisher, lanes) {
             (Some(Publisher { output, .. }), None) => output.replies.bytes.truncate(unanswered),
             (Some(Publisher { output, .. }), Some(_)) => {
                 output.handed_over();
-                output.note_published(bytes);
+                output.pacing.note_published();
             }
             (None, _) => {}
         }

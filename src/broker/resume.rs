@@ -97,7 +97,7 @@ impl Hub {
             entry.instruct(slot, replies);
         }
         add_join(&mut entry, history, slot, Plan::replay(&[], Start::default()), Some(closing));
-        output.note_appended(entry.bytes());
+        output.pacing.note_appended(entry.bytes());
         self.data.deliver(self.data.log.append_anywhere(entry));
     }
 }

@@ -139,6 +139,11 @@ impl Log {
         self.queue.position()
     }
 
+    /// Whether every entry before `position` has been freed.
+    pub fn has_freed(&self, position: u64) -> bool {
+        self.queue.reclaimed() >= position
+    }
+
     /// The bytes of the entries that are still held.
     pub fn backlog_bytes(&self) -> u64 {
         self.queue.backlog()

@@ -220,8 +220,8 @@ impl Connection {
         if must_read && ready!(self.socket.poll_readable(context)).is_err() {
             return pause(Pause::End(CloseReason::Broken));
         }
-        if self.session.output.take_need_for_room() && !allowance.has_waited() && !self.hub.data().has_room()
-        {
+        let data = self.hub.data();
+        if data.take_need_for_room(&mut self.session.output) && !allowance.has_waited() && !data.has_room() {
             return pause(Pause::Renew(Box::default(), Lack::Room(Writer::Publisher)));
         }
         let mut received = 0;

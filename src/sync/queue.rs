@@ -113,9 +113,14 @@ impl<S: Send + Sync + 'static, B: Send + Sync + 'static> Queue<S, B> {
         self.with_last(|node, _| node.position)
     }
 
+    /// The position up to which the bodies have been dropped.
+    pub fn reclaimed(&self) -> u64 {
+        self.reclaimed.load(Ordering::Acquire)
+    }
+
     /// The weight of the bodies that are still held.
     pub fn backlog(&self) -> u64 {
-        let reclaimed = self.reclaimed.load(Ordering::Acquire);
+        let reclaimed = self.reclaimed();
         self.position().saturating_sub(reclaimed)
     }
 

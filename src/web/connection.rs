@@ -172,7 +172,7 @@ impl Connection {
         if self.output.is_attached() {
             let data = self.port.hub.data();
             data.send_replies(&mut self.output);
-            if self.output.take_need_for_room() {
+            if data.take_need_for_room(&mut self.output) {
                 self.port.hub.lifecycle().unless_stopped(&self.output.client, data.wait_for_room()).await?;
             }
             return Ok(());
