@@ -30,6 +30,10 @@ pub const SLICE_WRITES_MAX: usize = 32;
 /// An entry has cost its publisher about as much as a write, so this leaves a third of the time for writes.
 const ENTRIES_PER_WRITE: usize = 2;
 
+/// A slice makes at least one write for each such time that its round has stood still. Otherwise a round
+/// would crawl while other clients take long turns between the slices.
+const PAUSE_MICROS_PER_WRITE: u128 = 100;
+
 /// Each part of a slice has a budget of its own, so that none can starve another. A part stops
 /// after the run, drop or write that spends it.
 const INTAKE_BUDGET: Budget = Budget::steps(150_000);
@@ -74,6 +78,8 @@ pub struct Lane {
     pub(super) meter: Arc<Meter>,
     charge: Charge,
     slice_writes: usize,
+    /// The end of the last slice, if it left anybody in the round.
+    paused_at: Option<Moment>,
 }
 
 /// A lane while it does one slice of work.
@@ -107,6 +113,7 @@ impl Lane {
             meter: Arc::clone(meter),
             charge: meter.charge(0),
             slice_writes: SLICE_WRITES_MIN,
+            paused_at: None,
         }
     }
 
@@ -129,7 +136,8 @@ impl Lane {
         let lane = &mut *slice.lane;
         let wanted =
             if taken.entries == 0 { lane.slice_writes * 2 } else { taken.entries / ENTRIES_PER_WRITE };
-        lane.slice_writes = wanted.clamp(SLICE_WRITES_MIN, SLICE_WRITES_MAX);
+        let owed = lane.paused_at.map_or(0, |time| started.since(time).as_micros() / PAUSE_MICROS_PER_WRITE);
+        lane.slice_writes = wanted.max(owed as usize).clamp(SLICE_WRITES_MIN, SLICE_WRITES_MAX);
         *writes_left = lane.slice_writes.min(*writes_left);
         lane.intake.age_open_run(*writes_left);
         slice.budget = WRITING_BUDGET;
@@ -142,6 +150,7 @@ impl Lane {
         if let Some(round) = self.rounds.end_slice(started, now, self.queue.len()) {
             mailbox.round_micros.set(round.as_micros() as usize);
         }
+        self.paused_at = (self.queue.len() > 0).then_some(now);
         self.report_memory();
         let is_done = taken.is_at_end && self.queue.len() == 0 && self.overgrown.is_empty();
         if is_done && self.unchecked == 0 && !self.intake.has_open_run() && !mailbox.has_chores() {

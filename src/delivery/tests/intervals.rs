@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::harness::{Harness, UNLIMITED};
 use super::model::Verdict;
-use crate::delivery::lane::Needs;
+use crate::delivery::lane::{Needs, SLICE_WRITES_MAX};
 use crate::protocol::Encoding;
 
 const INTERVAL: Duration = Duration::from_millis(100);
@@ -194,4 +194,23 @@ fn a_subscriber_that_waits_for_each_message_is_seldom_held_beside_a_sustained_lo
     }
     let busy_writes = writes_to(&harness, busy);
     assert!(calls > 2400 && busy_writes < 300, "{calls} calls, and {busy_writes} writes for the load");
+}
+
+#[test]
+fn a_round_that_other_work_holds_up_makes_more_writes_in_each_slice() {
+    let writes_after = |pause| {
+        let mut harness = Harness::new(1, 1);
+        (0..100).for_each(|_| _ = harness.attach(UNLIMITED, [0]));
+        harness.run();
+        let mut slice = || {
+            harness.pass_time(pause);
+            harness.publish(0, 10);
+            harness.append();
+            harness.run_slice(0, SLICE_WRITES_MAX);
+            harness.peers.iter().map(|peer| peer.sink.state.lock().writes).sum::<usize>()
+        };
+        let before = slice();
+        slice() - before
+    };
+    assert_eq!([0, 1, 5].map(|millis| writes_after(millis * MILLISECOND)), [2, 10, SLICE_WRITES_MAX]);
 }
