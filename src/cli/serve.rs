@@ -1,8 +1,11 @@
 //! The server's life as a process: its start, its signals and its shutdown.
 
+use std::ffi::c_long;
 use std::sync::{Arc, LazyLock};
 
-use mimalloc::sys::mi_option_purge_delay;
+use mimalloc::sys::{
+    mi_option_generic_collect, mi_option_page_max_reclaim, mi_option_purge_delay, mi_option_t,
+};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::log_queue::LogQueue;
@@ -15,12 +18,23 @@ use crate::system::os;
 
 const ALLOCATOR: Allocator = Allocator { release: || mimalloc::collect(true), set_frugal };
 
-/// mimalloc keeps freed pages for about a second, in which a busy server frees as much as its cap.
+/// What makes mimalloc keep little beyond what is in use, at some cost in speed.
+const FRUGAL_OPTIONS: [(mi_option_t, c_long); 3] = [
+    // It keeps freed pages for about a second, in which a busy server frees as much as its cap.
+    (mi_option_purge_delay, 0),
+    // Lanes move between threads, and a thread learns what others have freed of its memory only when it looks.
+    (mi_option_generic_collect, 1000),
+    // A page that a thread has let go is freed with its last block, unless that thread takes it back.
+    (mi_option_page_max_reclaim, 0),
+];
+
 fn set_frugal(is_frugal: bool) {
-    static USUAL_DELAY: LazyLock<std::ffi::c_long> =
-        LazyLock::new(|| mimalloc::option_get(mi_option_purge_delay));
-    let usual_delay = *USUAL_DELAY;
-    mimalloc::option_set(mi_option_purge_delay, if is_frugal { 0 } else { usual_delay });
+    static USUAL_OPTIONS: LazyLock<[(mi_option_t, c_long); FRUGAL_OPTIONS.len()]> =
+        LazyLock::new(|| FRUGAL_OPTIONS.map(|(option, _)| (option, mimalloc::option_get(option))));
+    let usual_options = *USUAL_OPTIONS;
+    for (option, value) in if is_frugal { FRUGAL_OPTIONS } else { usual_options } {
+        mimalloc::option_set(option, value);
+    }
 }
 
 pub fn serve(loaded: Loaded, sources: Sources, log: &LogQueue) -> Result<(), String> {
