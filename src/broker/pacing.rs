@@ -2,15 +2,16 @@
 
 use crate::log::Log;
 
-/// A connection that only subscribes and asks may put about this much in a full log. A health check
-/// thus does not wait behind publishers, and a flood of requests does.
+/// A connection that only subscribes and asks waits for room once its count is this high. A health
+/// check thus does not wait behind publishers, and a flood of requests does. The log may hold what
+/// it added under two counts, so up to twice this much.
 const UNPACED_BYTES_MAX: usize = 16 * 1024;
 
 #[derive(Default)]
 pub struct Pacing {
     /// What the connection has put in the log since the count last started.
     bytes: usize,
-    /// The end of the log when it last started by itself.
+    /// The end of the log when the count last started again without a wait.
     start: u64,
 }
 
@@ -32,9 +33,10 @@ impl Pacing {
             self.bytes = 0;
             return true;
         }
-        // The count starts again whenever the log has moved on. Otherwise requests that come one at a
-        // time would add up, and every so often one would wait behind all publishers.
-        if self.bytes > 0 && log.has_freed(self.start) {
+        // Requests that come one at a time must not add up, or every so often one would wait behind all
+        // publishers. They do add up while the line stands still, or a crowd of such connections could
+        // keep the log full and the publishers waiting for ever.
+        if self.bytes > 0 && log.has_moved_on_from(self.start) {
             *self = Self { bytes: 0, start: log.position() };
         }
         false
@@ -43,18 +45,30 @@ impl Pacing {
 
 #[cfg(test)]
 mod tests {
+    use std::pin::{Pin, pin};
+    use std::task::{Context, Poll, Waker};
+
     use super::*;
-    use crate::log::Entry;
+    use crate::log::{Entry, Writer};
     use crate::system::clock::Moment;
 
     const REQUEST_BYTES: usize = 1024;
 
-    fn ask(pacing: &mut Pacing, log: &Log) -> bool {
+    fn append_request(log: &Log) -> usize {
         let mut entry = Entry::new(Moment::now());
         entry.add_bytes(REQUEST_BYTES);
-        pacing.note_appended(entry.bytes());
+        let bytes = entry.bytes();
         _ = log.append_anywhere(entry);
+        bytes
+    }
+
+    fn ask(pacing: &mut Pacing, log: &Log) -> bool {
+        pacing.note_appended(append_request(log));
         pacing.take_need_for_room(log)
+    }
+
+    fn poll<T>(wait: Pin<&mut impl Future<Output = T>>) -> Poll<T> {
+        wait.poll(&mut Context::from_waker(Waker::noop()))
     }
 
     #[test]
@@ -66,6 +80,42 @@ mod tests {
             log.reclaim();
         }
         assert!((0..=UNPACED_BYTES_MAX / REQUEST_BYTES).any(|_| ask(&mut pacing, &log)));
+    }
+
+    #[test]
+    fn requests_that_keep_the_log_full_add_up_while_a_publisher_waits() {
+        let ((log, mut cursors), mut pacing) = (Log::new(1), Pacing::default());
+        // Others fill the log again before the publisher looks.
+        let mut free_and_refill = || {
+            while cursors[0].read(|_| true).is_some() {}
+            log.reclaim();
+            while log.backlog_bytes() < 2 * 1024 * 1024 {
+                append_request(&log);
+            }
+        };
+        free_and_refill();
+        let mut publisher = pin!(log.wait_for_room(Writer::Publisher));
+        assert!((0..=2 * UNPACED_BYTES_MAX / REQUEST_BYTES).any(|_| {
+            assert!(poll(publisher.as_mut()).is_pending());
+            let needs_room = ask(&mut pacing, &log);
+            free_and_refill();
+            needs_room
+        }));
+    }
+
+    #[test]
+    fn requests_do_not_add_up_while_the_line_for_room_moves() {
+        let ((log, mut cursors), mut pacing) = (Log::new(1), Pacing::default());
+        let mut first = Box::pin(log.wait_for_room(Writer::Publisher));
+        for _ in 0..100 {
+            let Poll::Ready(permit) = poll(first.as_mut()) else { panic!("there is room") };
+            first = Box::pin(log.wait_for_room(Writer::Publisher));
+            assert!(poll(first.as_mut()).is_pending());
+            assert!(!ask(&mut pacing, &log));
+            while cursors[0].read(|_| true).is_some() {}
+            log.reclaim();
+            drop(permit);
+        }
     }
 
     #[test]

@@ -6,6 +6,7 @@ mod large;
 mod replay;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use tokio::sync::Notify;
 
@@ -50,6 +51,8 @@ pub struct Log {
     queue: Arc<Queue<Arc<Snapshot>, Entry>>,
     all_lanes: LaneSet,
     room: Gate,
+    /// The end of the log when a waiter last got room. Only a hint, so it orders nothing.
+    last_admission: AtomicU64,
     /// Wakes the recorder, if there is a history.
     recorder: Option<Notify>,
 }
@@ -69,7 +72,8 @@ impl Log {
 
     fn with_readers(lanes: usize, recorder: Option<Notify>) -> (Self, Vec<Cursor>) {
         let (queue, cursors) = Queue::new(Arc::default(), lanes + usize::from(recorder.is_some()));
-        (Self { queue, all_lanes: LaneSet::first(lanes), room: Gate::default(), recorder }, cursors)
+        let (all_lanes, last_admission) = (LaneSet::first(lanes), AtomicU64::new(0));
+        (Self { queue, all_lanes, room: Gate::default(), last_admission, recorder }, cursors)
     }
 
     /// Resolves when the recorder has something to read. Only its task may wait.
@@ -139,9 +143,11 @@ impl Log {
         self.queue.position()
     }
 
-    /// Whether every entry before `position` has been freed.
-    pub fn has_freed(&self, position: u64) -> bool {
+    /// Whether every entry before `position` has been freed, and the line for room has not stood still
+    /// since the log ended there.
+    pub fn has_moved_on_from(&self, position: u64) -> bool {
         self.queue.reclaimed() >= position
+            && (!self.room.has_waiters() || self.last_admission.load(Ordering::Relaxed) >= position)
     }
 
     /// The bytes of the entries that are still held.
@@ -160,7 +166,9 @@ impl Log {
     /// The next is let through when the result is dropped.
     pub async fn wait_for_room(&self, writer: Writer) -> Permit {
         let arrival = if writer == Writer::Publisher { Arrival::Returning } else { Arrival::New };
-        self.room.pass(arrival, || self.backlog_bytes() < BACKLOG_BYTES_MAX).await
+        let permit = self.room.pass(arrival, || self.backlog_bytes() < BACKLOG_BYTES_MAX).await;
+        self.last_admission.store(self.position(), Ordering::Relaxed);
+        permit
     }
 
     /// Frees what all lanes have read, if `cursor` has read enough to make that worth while.
