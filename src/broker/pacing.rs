@@ -49,7 +49,7 @@ mod tests {
     use std::task::{Context, Poll, Waker};
 
     use super::*;
-    use crate::log::{Entry, Writer};
+    use crate::log::{Cursor, Entry, Writer};
     use crate::system::clock::Moment;
 
     const REQUEST_BYTES: usize = 1024;
@@ -67,6 +67,11 @@ mod tests {
         pacing.take_need_for_room(log)
     }
 
+    fn free_all(log: &Log, cursor: &mut Cursor) {
+        while cursor.read(|_| true).is_some() {}
+        log.reclaim();
+    }
+
     fn poll<T>(wait: Pin<&mut impl Future<Output = T>>) -> Poll<T> {
         wait.poll(&mut Context::from_waker(Waker::noop()))
     }
@@ -76,8 +81,7 @@ mod tests {
         let ((log, mut cursors), mut pacing) = (Log::new(1), Pacing::default());
         for _ in 0..100 {
             assert!(!ask(&mut pacing, &log));
-            while cursors[0].read(|_| true).is_some() {}
-            log.reclaim();
+            free_all(&log, &mut cursors[0]);
         }
         assert!((0..=UNPACED_BYTES_MAX / REQUEST_BYTES).any(|_| ask(&mut pacing, &log)));
     }
@@ -87,8 +91,7 @@ mod tests {
         let ((log, mut cursors), mut pacing) = (Log::new(1), Pacing::default());
         // Others fill the log again before the publisher looks.
         let mut free_and_refill = || {
-            while cursors[0].read(|_| true).is_some() {}
-            log.reclaim();
+            free_all(&log, &mut cursors[0]);
             while log.backlog_bytes() < 2 * 1024 * 1024 {
                 append_request(&log);
             }
@@ -112,8 +115,7 @@ mod tests {
             first = Box::pin(log.wait_for_room(Writer::Publisher));
             assert!(poll(first.as_mut()).is_pending());
             assert!(!ask(&mut pacing, &log));
-            while cursors[0].read(|_| true).is_some() {}
-            log.reclaim();
+            free_all(&log, &mut cursors[0]);
             drop(permit);
         }
     }
